@@ -1,0 +1,1 @@
+"""A tensor fusion compiler for NVIDIA GPUs and CPUs."""

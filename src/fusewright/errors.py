@@ -1,0 +1,31 @@
+"""The errors that fusewright raises."""
+
+from __future__ import annotations
+
+
+class FusewrightError(RuntimeError):
+    """Base class: the facts, then the user's line and a way out where they are known."""
+
+    def __init__(self, message: str, *, at: object = None, hint: str | None = None) -> None:
+        lines = [message]
+        if at is not None:
+            lines.append(f"  at {at}")
+        if hint is not None:
+            lines.append(f"  hint: {hint}")
+        super().__init__("\n".join(lines))
+
+
+class GraphError(FusewrightError):
+    """An op was given operands or attributes that it does not accept."""
+
+
+class InputError(FusewrightError):
+    """The arguments of a call do not fit the program. Nothing has been launched."""
+
+
+class ScheduleError(FusewrightError):
+    """A schedule step is illegal for the kernel that it was applied to."""
+
+
+class CompilerError(FusewrightError):
+    """A fault in fusewright itself."""

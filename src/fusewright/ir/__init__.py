@@ -1,0 +1,1 @@
+"""The data that every stage shares: dtypes, symbolic integers, graphs and scalar expressions."""

@@ -1,0 +1,153 @@
+"""The kinds of op. The rest of the compiler asks an op for its kind and keeps no lists of ops."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Protocol
+
+import torch
+
+from fusewright.ir import dtypes
+from fusewright.ir.graph import HOST, Op, TensorType, Value
+from fusewright.ir.layout import Index, Shape, dense_strides
+from fusewright.ir.scalar import TRUE, Combiner, Scalar, State
+from fusewright.ir.symbolic import Int
+
+
+class Site(Protocol):
+    """One element of a node's result, as its op sees it while lowering."""
+
+    @property
+    def operands(self) -> tuple[Value, ...]: ...
+
+    @property
+    def index(self) -> Index:
+        """Which element is wanted."""
+
+    @property
+    def mask(self) -> Scalar:
+        """Where this is false the element is not used, and `index` may be out of range."""
+
+    def read(self, operand: Value, index: Index, mask: Scalar = TRUE) -> Scalar:
+        """An element of an operand. `index` must be in range wherever `mask` holds."""
+
+    def axes(self, shape: Sequence[Int]) -> Index:
+        """An index of new axes that runs over `shape`."""
+
+    def lookup(self, value: Scalar, extent: Int) -> Int:
+        """An int64 value as an index, checked against `extent`."""
+
+    def position(self, index: Int) -> Scalar:
+        """An index as an int64 value."""
+
+    def less(self, left: Int, right: Int) -> Scalar: ...
+
+
+@dataclass(frozen=True)
+class Write:
+    """A value that goes to `index` of a result, for every value of the axes in `domain`."""
+
+    domain: Index
+    index: Index
+    value: Scalar
+    combiner: Combiner | None = None
+
+
+class Primitive(Op):
+    """An op that generated kernels compute."""
+
+    def require_dtype(self, operand: TensorType, accepted: frozenset[torch.dtype]) -> None:
+        if operand.device == HOST:
+            self.refuse("expected a tensor, got a Python number")
+        if operand.dtype not in accepted:
+            expected = ", ".join(sorted(map(dtypes.name, accepted)))
+            self.refuse(f"expected one of {expected}, got {dtypes.name(operand.dtype)}")
+
+    def require_alike(self, *operands: TensorType) -> None:
+        """The same dtype and device."""
+        if len({(operand.dtype, operand.device) for operand in operands}) > 1:
+            self.refuse(f"operands differ in dtype or device: {', '.join(map(str, operands))}")
+
+    def require_dims(self, dims: Sequence[int], rank: int) -> None:
+        if len(set(dims)) != len(dims) or not all(0 <= dim < rank for dim in dims):
+            self.refuse(f"expected distinct dims in range({rank}), got {list(dims)}")
+
+
+class Map(Primitive):
+    """Each element is a function of a few operand elements, so it can be computed where used."""
+
+    @property
+    def cost(self) -> int:
+        """Roughly the instructions for one element."""
+        return 1
+
+    def lower(self, site: Site) -> Scalar:
+        raise NotImplementedError
+
+
+class View(Map):
+    """Each element is one element of the operand."""
+
+    @property
+    def cost(self) -> int:
+        return 0
+
+    def source(self, index: Index, shape: Shape) -> Index:
+        """Where element `index` lies in an operand of `shape`."""
+        raise NotImplementedError
+
+    def lower(self, site: Site) -> Scalar:
+        (operand,) = site.operands
+        return site.read(operand, self.source(site.index, operand.shape))
+
+
+class Sweep(Primitive):
+    """Each element depends on a whole run of operand elements: reductions and scans."""
+
+    def lower(self, site: Site) -> State:
+        """One scalar for each result."""
+        raise NotImplementedError
+
+
+class Update(Primitive):
+    """The result is made by writing to places in it."""
+
+    has_base: ClassVar[bool] = True
+    """Whether places that are not written hold the first operand's elements."""
+
+    def writes(self, site: Site) -> list[Write]:
+        raise NotImplementedError
+
+
+class Composite(Op):
+    """A function of other ops. It stays a node until one pass expands it."""
+
+    def expand(self, *operands: Value) -> Value | tuple[Value, ...]:
+        raise NotImplementedError
+
+
+class LibraryCall(Op):
+    """Runs in PyTorch, by its `reference`, between kernels."""
+
+    def result_strides(self, results: Sequence[TensorType]) -> tuple[Shape, ...]:
+        """The layouts that readers assume. A result that comes back otherwise is copied."""
+        return tuple(dense_strides(result.shape) for result in results)
+
+    @property
+    def may_alias(self) -> bool:
+        """Whether a result can share memory with an operand."""
+        return False
+
+    @property
+    def fallback_reason(self) -> str | None:
+        """Why no kernel computes this, unless a library is the right place for it."""
+        return None
+
+
+def concrete(sizes: Sequence[Int]) -> tuple[int, ...]:
+    """Sizes inside a `reference`, where every symbol has been replaced."""
+    known = tuple(size for size in sizes if isinstance(size, int))
+    if len(known) != len(sizes):
+        raise TypeError(f"expected plain integers, got {list(sizes)}")
+    return known

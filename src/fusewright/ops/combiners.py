@@ -1,0 +1,66 @@
+"""The associative merges that reductions and scans declare."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+from fusewright.ir import dtypes
+from fusewright.ir.dtypes import Number
+from fusewright.ir.scalar import Combiner, State, apply, compare, constant, where
+
+
+def _of_function(name: str, function: str, identity: Callable[[torch.dtype], Number]) -> Combiner:
+    return Combiner(name, lambda dtype: (identity(dtype),), lambda a, b: (apply(function, *a, *b),))
+
+
+SUM = _of_function("sum", "add", lambda _: 0)
+PRODUCT = _of_function("prod", "mul", lambda _: 1)
+MAX = _of_function("max", "maximum", dtypes.lowest)
+MIN = _of_function("min", "minimum", dtypes.highest)
+BY_NAME = {combiner.name: combiner for combiner in (SUM, PRODUCT, MAX, MIN)}
+
+
+def _of_extreme(name: str, beats: str, identity: Callable[[torch.dtype], Number]) -> Combiner:
+    """Keeps (value, position). As in PyTorch, NaN beats any number and the first of a tie wins."""
+
+    def merge(a: State, b: State) -> State:
+        earlier = compare("lt", a[1], b[1])
+        keep = compare(beats, a[0], b[0]) | (compare("eq", a[0], b[0]) & earlier)
+        if a[0].dtype.is_floating_point:
+            keep |= compare("ne", a[0], a[0]) & (compare("eq", b[0], b[0]) | earlier)
+        return where(keep, a[0], b[0]), where(keep, a[1], b[1])
+
+    return Combiner(name, lambda value, place: (identity(value), dtypes.highest(place)), merge)
+
+
+ARGMAX = _of_extreme("argmax", "gt", dtypes.lowest)
+ARGMIN = _of_extreme("argmin", "lt", dtypes.highest)
+
+
+def _merge_moments(a: State, b: State) -> State:
+    """Chan's update of (mean, sum of squared deviations, count)."""
+    count = a[2] + b[2]
+    one = constant(1, count.dtype)
+    share = b[2] / where(compare("lt", count, one), one, count)
+    gap = b[0] - a[0]
+    step = gap * share
+    return a[0] + step, a[1] + b[1] + gap * a[2] * step, count
+
+
+WELFORD = Combiner("welford", lambda *_: (0, 0, 0), _merge_moments, commutes=False)
+
+
+def _merge_exponentials(a: State, b: State) -> State:
+    """Keeps (m, s) for the sum `s * exp(m)`, with `m` the largest exponent seen."""
+    peak = apply("maximum", a[0], b[0])
+    one = constant(1, peak.dtype)
+    # The smaller side is scaled down. Two equal infinities must not give `exp(inf - inf)`.
+    scale = apply("approximate_exp", -apply("abs", a[0] - b[0]))
+    scale = where(compare("eq", a[0], b[0]), one, scale)
+    first = compare("gt", a[0], b[0])
+    return peak, apply("fma", where(first, b[1], a[1]), scale, where(first, a[1], b[1]))
+
+
+MAX_AND_SUM = Combiner("max_and_sum", lambda peak, _: (dtypes.lowest(peak), 0), _merge_exponentials)

@@ -1,0 +1,127 @@
+"""Softmax and the norms, as composites of reductions and elementwise functions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fusewright.ir import dtypes
+from fusewright.ir.graph import TensorType, Value
+from fusewright.ir.symbolic import product
+from fusewright.ops.base import Composite, Primitive
+from fusewright.ops.elementwise import approximate_exp, fma, log, rsqrt
+from fusewright.ops.function import cast, widen
+from fusewright.ops.movement import restore, unsqueeze
+from fusewright.ops.reductions import reduce, welford
+
+
+@dataclass(frozen=True)
+class _Exponential(Composite, Primitive):
+    dim: int
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        self.require_dtype(x, dtypes.FLOATS)
+        self.require_dims([self.dim], x.rank)
+        return x
+
+    def shifted(self, x: Value) -> Value:
+        wide = widen(x)
+        return wide - restore(reduce("max", wide, [self.dim]), [self.dim], x.shape)
+
+
+@dataclass(frozen=True)
+class Softmax(_Exponential):
+    def reference(self, *operands: Tensor) -> Tensor:
+        return operands[0].softmax(self.dim)
+
+    def expand(self, *operands: Value) -> Value:
+        (x,) = operands
+        weights = approximate_exp(self.shifted(x))
+        scale = 1 / reduce("sum", weights, [self.dim])
+        return cast(weights * unsqueeze(scale, [self.dim]), x.dtype)
+
+
+@dataclass(frozen=True)
+class LogSoftmax(_Exponential):
+    def reference(self, *operands: Tensor) -> Tensor:
+        return operands[0].log_softmax(self.dim)
+
+    def expand(self, *operands: Value) -> Value:
+        (x,) = operands
+        shifted = self.shifted(x)
+        total = reduce("sum", approximate_exp(shifted), [self.dim])
+        return cast(shifted - unsqueeze(log(total), [self.dim]), x.dtype)
+
+
+@dataclass(frozen=True)
+class LayerNorm(Composite, Primitive):
+    """Normalises the last `rank` dims. Operands: `x`, then a weight and a bias as flagged.
+
+    Results: the output, then each row's mean and reciprocal deviation in the computation dtype.
+    """
+
+    rank: int
+    epsilon: float
+    has_weight: bool
+    has_bias: bool
+
+    def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        x, *affine = operands
+        kept = x.rank - self.rank
+        for operand in operands:
+            self.require_dtype(operand, dtypes.FLOATS)
+        expected = [(x.shape[kept:], x.device)] * (self.has_weight + self.has_bias)
+        if not 0 <= kept < x.rank or [(a.shape, a.device) for a in affine] != expected:
+            found = ", ".join(map(str, operands))
+            self.refuse(f"cannot normalise {self.rank} dims with the operands {found}")
+        statistic = TensorType(x.shape[:kept], dtypes.computation_dtype(x.dtype), x.device)
+        return x, statistic, statistic
+
+    def reference(self, *operands: Tensor) -> tuple[Tensor, ...]:
+        x, *affine = (t.to(dtypes.computation_dtype(operands[0].dtype)) for t in operands)
+        weight = affine[0] if self.has_weight else None
+        bias = affine[-1] if self.has_bias else None
+        kept = x.ndim - self.rank
+        y, mean, scale = torch.native_layer_norm(x, x.shape[kept:], weight, bias, self.epsilon)
+        return y.to(operands[0].dtype), mean.view(x.shape[:kept]), scale.view(x.shape[:kept])
+
+    def expand(self, *operands: Value) -> tuple[Value, ...]:
+        x = widen(operands[0])
+        affine = [cast(operand, x.dtype) for operand in operands[1:]]
+        y, mean, scale = standardize(x, range(x.rank - self.rank, x.rank), self.epsilon)
+        y = scale_and_shift(
+            y, affine[0] if self.has_weight else None, affine[-1] if self.has_bias else None
+        )
+        return cast(y, operands[0].dtype), mean, scale
+
+
+def standardize(x: Value, dims: Sequence[int], epsilon: float) -> tuple[Value, Value, Value]:
+    """`x` with zero mean and unit variance over `dims`, the mean, and the reciprocal deviation."""
+    mean, squares = welford(x, dims)
+    scale = rsqrt(squares / product(x.shape[dim] for dim in dims) + epsilon)
+    return (x - unsqueeze(mean, dims)) * unsqueeze(scale, dims), mean, scale
+
+
+def scale_and_shift(x: Value, weight: Value | None, bias: Value | None) -> Value:
+    if weight is None:
+        return x if bias is None else x + bias
+    return x * weight if bias is None else fma(x, weight, bias)
+
+
+def softmax(x: Value, dim: int) -> Value:
+    return Softmax(dim)(x)
+
+
+def log_softmax(x: Value, dim: int) -> Value:
+    return LogSoftmax(dim)(x)
+
+
+def layer_norm(
+    x: Value, rank: int, weight: Value | None, bias: Value | None, epsilon: float
+) -> tuple[Value, ...]:
+    affine = [operand for operand in (weight, bias) if operand is not None]
+    return LayerNorm(rank, epsilon, weight is not None, bias is not None).results(x, *affine)

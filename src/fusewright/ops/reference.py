@@ -1,0 +1,48 @@
+"""Runs a graph op by op in PyTorch, with no passes: the meaning that kernels must match."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from fusewright.ir.graph import Graph, Node, Value
+from fusewright.ir.symbolic import Symbol, evaluate
+from fusewright.ops.binding import bindings
+from fusewright.ops.boundary import Input
+
+
+def evaluate_nodes(graph: Graph, arguments: Sequence[Any]) -> dict[Value, Any]:
+    """Every value of the graph. The arguments are left as they are."""
+    values: dict[Value, Any] = dict(zip(graph.inputs, arguments, strict=True))
+    sizes: dict[Symbol, int] = {}
+
+    def bind(nodes: Sequence[Node]) -> None:
+        for binding in bindings(nodes, sizes):
+            measured = binding.measure.read(values[binding.measure.value])
+            sizes[binding.symbol] = (measured - evaluate(binding.offset, sizes)) // binding.scale
+
+    bind([value.node for value in graph.inputs])
+    for node in graph.nodes:
+        if not isinstance(node.op, Input):
+            results = node.op.substituted(sizes).reference(*(values[v] for v in node.operands))
+            results = results if isinstance(results, tuple) else (results,)
+            values.update(zip(node.results, results, strict=True))
+            bind([node])
+    return values
+
+
+def run_reference(graph: Graph, arguments: Sequence[Any]) -> list[Any]:
+    """The outputs, after the graph's mutations have been applied to the arguments."""
+    values = evaluate_nodes(graph, arguments)
+    written = {values[m.target].untyped_storage().data_ptr() for m in graph.mutations}
+
+    def preserved(value: Any) -> Any:
+        shared = hasattr(value, "untyped_storage") and value.untyped_storage().data_ptr() in written
+        return value.clone() if shared else value
+
+    targets = {mutation.value: mutation.target for mutation in graph.mutations}
+    outputs = [values[targets[v]] if v in targets else preserved(values[v]) for v in graph.outputs]
+    updates = [(values[m.target], preserved(values[m.value])) for m in graph.mutations]
+    for target, contents in updates:
+        target.copy_(contents)
+    return outputs
