@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from fractions import Fraction
 from typing import TypeAlias
 
 import torch
@@ -58,13 +59,14 @@ def convert(value: Number, dtype: torch.dtype) -> Number:
         low = int(lowest(dtype))
         whole = int(value) if math.isfinite(value) else low
         return (whole - low) % (1 << 8 * dtype.itemsize) + low
-    return _round(_round(float(value), computation_dtype(dtype)), dtype)
+    return _round(_round(value, computation_dtype(dtype)), dtype)
 
 
 def _round(value: float, dtype: torch.dtype) -> float:
     if dtype is torch.float64 or value == 0 or not math.isfinite(value):
-        return value
+        return float(value)
     limits = torch.finfo(dtype)
     spacing = math.ldexp(limits.eps, math.frexp(max(abs(value), limits.tiny))[1] - 1)
-    rounded = round(abs(value) / spacing) * spacing
+    # Exact division: an int64 that went through float64 first would be rounded twice.
+    rounded = round(Fraction(abs(value)) / Fraction(spacing)) * spacing
     return math.copysign(rounded if rounded <= limits.max else math.inf, value)
