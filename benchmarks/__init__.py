@@ -1,0 +1,1 @@
+"""Benchmarks that check each result before they time it. Run `python -m benchmarks.<name> -h`."""

@@ -1,0 +1,153 @@
+"""Whole models: step time, first call and peak memory.
+
+Each backend runs in a process of its own with empty caches, so its first call includes its imports.
+Steps are timed by the wall clock, without CUDA graphs. Inference compiles with fullgraph=True.
+"Added vs inductor" compares the parts of the first call that go beyond aot_eager's.
+
+Fusewright is checked after it is timed. In bfloat16 its error against the float32 model is at most
+1.5 times eager's (the largest error of the output, or the norm of the gradients' error). In float32
+it is within 1e-4 of eager.
+"""
+
+from __future__ import annotations
+
+import functools
+import resource
+import statistics
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks import timing
+from benchmarks.caches import empty_caches
+from benchmarks.model_zoo import MODELS, Model
+from benchmarks.options import DEFAULT_DTYPE, DTYPES, common_parser, positive, select
+from benchmarks.report import Column, Report, Row, describe_machine
+from benchmarks.worker import Worker
+
+BACKENDS = ("eager", "aot_eager", "inductor", "fusewright")
+DEFAULT_MODELS = {"cuda": ["bert", "gpt2", "llama"], "cpu": ["minilm"]}
+WARM_UP_STEPS = 2
+TIMED_STEPS = 15
+LARGEST_ERROR_RATIO = 1.5
+FLOAT32_TOLERANCE = 1e-4
+COLUMNS = (
+    Column("step_ms", ("step", "ms"), ".2f", summarised=False),
+    Column("first_s", ("first", "call, s"), summarised=False),
+    Column("peak_gib", ("peak", "GiB"), ".3f", summarised=False),
+    Column("speedup_over_inductor", ("speed vs", "inductor"), ".2f"),
+    Column("added_ratio", ("added vs", "inductor"), ".2f", summarised=False),
+    Column("peak_ratio", ("peak vs", "inductor"), ".2f"),
+    Column("error_ratio", ("error vs", "eager's"), ".2f", summarised=False),
+    Column("difference", ("off from", "eager"), ".1e", summarised=False),
+)
+
+
+def measure(model: Model, backend: str, device: str) -> Row:
+    module, tokens = model.build(device, DTYPES[DEFAULT_DTYPE[device]])
+    runner = module
+    if backend != "eager":
+        runner = torch.compile(module, backend=backend, dynamic=False, fullgraph=not model.training)
+    step = functools.partial(model.step, runner, tokens)
+    first = timing.elapsed_seconds(step, device)
+    for _ in range(WARM_UP_STEPS):
+        step()
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    seconds = statistics.median(timing.elapsed_seconds(step, device) for _ in range(TIMED_STEPS))
+    row = {"step_ms": seconds * 1e3, "first_s": first, "peak_gib": _peak_bytes(device) / 2**30}
+    if backend == "fusewright":
+        row |= check(model, module, tokens, step())
+    return row
+
+
+def check(model: Model, module: nn.Module, tokens: Tensor, actual: list[Tensor]) -> Row:
+    """Compare `actual` with what the uncompiled module gives. Leaves the module in float32."""
+    eager = model.step(module, tokens)
+    row: Row = {"difference": _distance(actual, eager, torch.inf)}
+    if eager[0].dtype is torch.float32:
+        if not row["difference"] <= FLOAT32_TOLERANCE:
+            row["error"] = f"differs from eager by more than {FLOAT32_TOLERANCE}"
+        return row
+    module.zero_grad()  # Converting the module would convert the gradients in `eager` too.
+    reference = model.step(module.float(), tokens)
+    order = 2 if model.training else torch.inf
+    row["error_ratio"] = _distance(actual, reference, order) / _distance(eager, reference, order)
+    if not row["error_ratio"] <= LARGEST_ERROR_RATIO:
+        row["error"] = f"error against float32 is over {LARGEST_ERROR_RATIO} times eager's"
+    return row
+
+
+def beside_inductor(row: Row, peers: dict[str, Row]) -> Row:
+    if "inductor" not in peers:
+        return {}
+    inductor = peers["inductor"]
+    ratios = {
+        "speedup_over_inductor": inductor["step_ms"] / row["step_ms"],
+        "peak_ratio": row["peak_gib"] / inductor["peak_gib"],
+    }
+    if "aot_eager" in peers:
+        tracing = peers["aot_eager"]["first_s"]
+        ratios["added_ratio"] = (row["first_s"] - tracing) / (inductor["first_s"] - tracing)
+    return ratios
+
+
+def _distance(left: list[Tensor], right: list[Tensor], order: float) -> float:
+    norm = functools.partial(torch.linalg.vector_norm, ord=order)
+    parts = [norm(a.float() - b.float()) for a, b in zip(left, right, strict=True)]
+    return norm(torch.stack(parts)).item()
+
+
+def _peak_bytes(device: str) -> int:
+    if device == "cuda":
+        return torch.cuda.max_memory_allocated()
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = common_parser(__doc__)
+    parser.add_argument("--model", choices=MODELS, nargs="+", help=f"default: {DEFAULT_MODELS}")
+    parser.add_argument("--backend", choices=BACKENDS, nargs="+", default=BACKENDS)
+    for size in ("layers", "batch", "length"):
+        parser.add_argument(f"--{size}", type=positive, help="in place of the model's own")
+    options = parser.parse_args(arguments)
+    left_out = ["inductor"] if options.no_inductor else []
+    backends = [name for name in BACKENDS if name in options.backend and name not in left_out]
+    if not backends:
+        parser.error("--no-inductor leaves no backend to run")
+    models = options.model or DEFAULT_MODELS[options.device]
+    names = select(
+        parser, (f"{m}/{backend}" for m in models for backend in backends), options.filter
+    )
+
+    conditions = describe_machine(options.device) | {
+        "dtype": DEFAULT_DTYPE[options.device],
+        "peak": "allocated in a step" if options.device == "cuda" else "resident, compiling too",
+    }
+    report = Report(options, conditions, COLUMNS, names)
+    measured: dict[str, dict[str, Row]] = {name: {} for name in models}
+    for name in names:
+        model_name, backend = name.split("/")
+        model = MODELS[model_name]
+        model = replace(
+            model,
+            config=model.config | ({"num_hidden_layers": options.layers} if options.layers else {}),
+            batch=options.batch or model.batch,
+            length=options.length or model.length,
+        )
+        with empty_caches(), Worker(options.device) as worker:
+            row = worker.measure(name, measure, model, backend, options.device)
+        if "error" not in row:
+            if backend == "fusewright":
+                row |= beside_inductor(row, measured[model_name])
+            measured[model_name][backend] = row
+        report.add(row)
+    return report.finish()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

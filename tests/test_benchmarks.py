@@ -1,0 +1,190 @@
+"""The benchmarks reject wrong results, survive failures and run end to end."""
+
+import argparse
+import json
+import math
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+from benchmarks import accuracy, few_rows, host_time, kernels, models, plot, sweep
+from benchmarks.compare import Comparison
+from benchmarks.families import FAMILIES
+from benchmarks.in_cache import fit_in_cache
+from benchmarks.model_zoo import MODELS
+from benchmarks.report import Column, Report
+from benchmarks.worker import Worker
+from benchmarks.workloads import WORKLOADS
+
+QUICK = ["--device", "cpu", "--no-inductor", "--backend", "aot_eager"]
+
+
+def run(command, arguments, folder):
+    path = folder / "results.json"
+    status = command.main([*arguments, "--json", str(path)])
+    return status, json.loads(path.read_text())["rows"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "ulps"), [(torch.bfloat16, 1), (torch.float16, 1), (torch.float32, 4)], ids=str
+)
+def test_an_exact_eager_leaves_only_the_allowance_in_ulps(dtype, ulps):
+    x, eps = torch.tensor([0.5, 1.0], dtype=dtype), torch.finfo(dtype).eps
+    accuracy.check(torch.abs, [x], x + ulps * eps)
+    with pytest.raises(AssertionError, match="output 0: error"):
+        accuracy.check(torch.abs, [x], x + (ulps + 1) * eps)
+
+
+def test_twice_the_error_of_eager_is_the_limit():
+    exact = torch.tensor([1.0], dtype=torch.float64)
+    accuracy.assert_accurate(torch.tensor([0.5]), torch.tensor([1.25]), exact)
+    with pytest.raises(AssertionError, match=r"eager's is 0\.25"):
+        accuracy.assert_accurate(torch.tensor([0.49]), torch.tensor([1.25]), exact)
+
+
+@pytest.mark.parametrize(
+    ("eager", "actual", "message"),
+    [
+        ([1.0, math.nan], [1.0, 2.0], r"at \(1,\) got 2.0, eager gives nan"),
+        ([1.0, 2.0], [math.nan, 2.0], "got nan"),
+        ([math.inf], [-math.inf], "got -inf"),
+        ([math.inf, math.nan, 1.0], [math.inf, math.nan, 1.1], "error 0.1"),
+        ([2**40], [2**40 + 1], "1 of 1 values differ"),
+        (True, False, "got False"),
+        ([1.0], [1], "dtype is torch.int64"),
+        ([1.0], [[1.0]], "shape is"),
+    ],
+)
+def test_special_values_integers_and_types_must_be_eagers(eager, actual, message):
+    x = torch.tensor(eager)
+    accuracy.check(torch.clone, [x], x)
+    with pytest.raises(AssertionError, match=message):
+        accuracy.check(torch.clone, [x], torch.tensor(actual))
+
+
+def test_the_reference_stays_wide_through_casts_and_leaves_inputs_alone():
+    x = torch.ones(1, dtype=torch.bfloat16)
+    result = accuracy.float64_reference(lambda x: x.div_(3).float().to(torch.bfloat16), [x])
+    assert result.item() == 1 / 3
+    assert x.item() == 1
+    assert torch.get_default_dtype() is torch.float32
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_sampled_check_finds_a_wrong_last_element_in_each_output(name):
+    family = FAMILIES[name]
+    inputs = family.build(300, 131, "cpu", torch.float32)
+    family.check_sample(family.fn, inputs, family.fn(*inputs))
+    for position in range(len(tree_leaves(family.fn(*inputs)))):
+        outputs = tree_leaves(family.fn(*inputs))
+        outputs[position].view(-1)[-1] += 0.01
+        with pytest.raises(AssertionError, match="error"):
+            family.check_sample(family.fn, inputs, outputs)
+
+
+@pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
+def test_in_cache_sizes_fill_much_of_a_mebibyte(workload):
+    small = fit_in_cache(workload, torch.float32)
+    assert 2**18 < small.floor_bytes(small.build("cpu", torch.float32)) <= 2**20
+
+
+def test_a_wrong_backend_is_reported_and_not_timed():
+    def off_by_one(graph, example_inputs):
+        return lambda *inputs: [output + 1 for output in graph(*inputs)]
+
+    row = Comparison("cpu", (off_by_one,)).run(lambda x: x * 2, [torch.ones(4)])
+    assert list(row) == ["error"]
+    assert "output 0: error 1 " in row["error"]
+
+
+def test_a_view_does_not_pass_for_a_transpose():
+    def view_only(graph, example_inputs):
+        return lambda x: [x.t()]
+
+    row = Comparison("cpu", (view_only,)).run(FAMILIES["transpose_to"].fn, [torch.ones(2, 3)])
+    assert "not contiguous" in row["error"]
+
+
+def test_failed_rows_set_the_exit_status_and_stay_out_of_the_summary(tmp_path, capsys):
+    options = argparse.Namespace(json=tmp_path / "results.json")
+    report = Report(options, {}, [Column("speed", ("speed", ""))], ["a"])
+    report.add({"name": "a", "speed": 2.0})
+    report.add({"name": "b", "speed": 99.0, "error": "wrong"})
+    report.add({"name": "c", "speed": 8.0})
+    summary = json.loads(options.json.read_text())["summary"]
+    assert summary["geometric mean"]["speed"] == pytest.approx(4)
+    assert summary["min"]["speed"] == 2
+    assert report.finish() == 1
+    assert "FAILED wrong" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--filter", "nothing"], "matches none of: bias_gelu"),
+        (["--filter", "("], "no regular expression"),
+        (["--shrink", "0"], "expected a positive integer"),
+        (["--json", "no/such/folder.json"], "existing folder"),
+    ],
+)
+def test_bad_options_are_refused_before_anything_runs(arguments, message, capsys):
+    with pytest.raises(SystemExit):
+        kernels.main(arguments)
+    assert message in capsys.readouterr().err
+
+
+def test_kernels_goes_on_after_a_failed_case(tmp_path):
+    arguments = [*QUICK, "--shrink", "4096", "--filter", "masked_softmax|column_sum"]
+    status, (failed, passed) = run(kernels, arguments, tmp_path)
+    assert status == 1
+    assert "leaves it empty" in failed["error"]
+    assert passed["bytes"] == (16 + 1) * 4096 * 4
+    assert {"aot_eager_share", "aot_eager_first_s", "speedup_over_eager"} <= set(passed)
+
+
+@pytest.mark.slow
+def test_a_worker_that_dies_is_replaced():
+    with Worker("cpu") as worker:
+        assert worker.measure("a", os._exit, 1) == {"name": "a", "error": "the process died"}
+        assert worker.measure("b", dict, {"speed": 1}) == {"name": "b", "speed": 1}
+
+
+@pytest.mark.slow
+def test_sweep_precompiles_and_is_plotted(tmp_path, capsys):
+    sizes = ["--mebibytes", "1", "--lengths", "7", "33", "--precompile", "1"]
+    status, rows = run(sweep, [*QUICK, *sizes, "--filter", "softmax/float32"], tmp_path)
+    assert (status, [row["length"] for row in rows]) == (0, [7, 33])
+    assert "precompiled 2 of 2" in capsys.readouterr().out
+    plot.main([str(tmp_path / "results.json"), str(tmp_path / "sweep.svg")])
+    assert "aot_eager, float32" in (tmp_path / "sweep.svg").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "arguments", "figure"),
+    [
+        (few_rows, ["--filter", "rmsnorm/1/4096"], "aot_eager_us"),
+        (host_time, ["--filter", "compile"], "of_eager"),
+        (models, ["--layers", "1", "--batch", "1", "--length", "8"], "step_ms"),
+    ],
+    ids=["few_rows", "host_time", "models"],
+)
+def test_commands_run(command, arguments, figure, tmp_path):
+    status, (row,) = run(command, [*QUICK, *arguments], tmp_path)
+    assert status == 0
+    assert row[figure] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("name", MODELS)
+def test_the_model_check_passes_eager_and_fails_a_skewed_result(name, dtype):
+    tiny = {"num_hidden_layers": 1, "hidden_size": 192, "intermediate_size": 64, "vocab_size": 99}
+    model = replace(MODELS[name], config=MODELS[name].config | tiny, batch=2, length=8)
+    for scale in (1, 1.1):
+        module, tokens = model.build("cpu", dtype)
+        result = [tensor * scale for tensor in model.step(module, tokens)]
+        assert ("error" in models.check(model, module, tokens, result)) == (scale != 1)
