@@ -1,0 +1,178 @@
+"""An FX node as a call into PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fusewright import ops
+from fusewright.aten import library
+from fusewright.aten.builder import Builder
+from fusewright.aten.operands import resized
+from fusewright.aten.sources import name_of
+from fusewright.ir.graph import HOST, TensorType, Value
+from fusewright.ir.layout import Shape, dense_strides, memory_order
+from fusewright.ir.symbolic import Int, Symbol
+from fusewright.ops.boundary import SIZE
+
+Path = tuple[int, ...]
+_TRACKED = Tensor | torch.SymInt | torch.SymFloat | torch.SymBool
+
+
+def call_pytorch(builder: Builder, node: fx.Node, reason: str | None) -> Any:
+    """Add the call, with its operands in eager's strides. Returns what the node stands for."""
+    operands: dict[Value, int] = {}
+
+    def template(argument: Any, source: Any = None) -> Any:
+        if isinstance(argument, fx.Node):
+            return template(builder.values[argument], argument.meta.get("val"))
+        if isinstance(argument, list | tuple):
+            sources = source or [None] * len(argument)
+            return tuple(map(template, argument, sources))
+        if isinstance(argument, dict):
+            raise NotImplementedError(f"{name_of(node)} takes a dictionary of tensors")
+        if not isinstance(argument, Value):
+            return argument
+        if isinstance(source, Tensor):
+            argument = laid_out(argument, builder.sizes.shape(source.stride()))
+        return ops.Slot(operands.setdefault(argument, len(operands)))
+
+    function, arguments, keywords = _flat_signature(node)
+    templates = template(arguments), tuple((k, template(v)) for k, v in keywords.items())
+    example = node.meta.get("val")
+    leaves = dict(_leaves(example, ()))
+    expected = [_describe(builder, leaf) for leaf in leaves.values()]
+    builder.evaluate_foreign_sizes()
+    from_data = bool(node.meta.get("unbacked_bindings"))
+    declared = [_measured(builder, *entry) if from_data else entry for entry in expected]
+    # A call that returns nothing still needs a result, for passes to know its node by.
+    declared = declared or [(TensorType((), torch.bool, HOST), (), None)]
+    call = ops.TorchCall(
+        function,
+        *templates,
+        tuple(
+            ops.Result(path, entry[2]) for path, entry in zip(leaves or [()], declared, strict=True)
+        ),
+        tuple(entry[0] for entry in declared),
+        tuple(entry[1] for entry in declared),
+        reason,
+        aliases=library.may_alias(node),
+        has_effects=library.has_effects(node),
+    )
+    results = call.results(*operands)
+    if builder.bind([results[0].node]) or call.has_effects:
+        builder.effects.append(results[0].node)
+    found = {
+        path: _adopt(builder, node, leaf, result, want[0], want[2], got[2])
+        for (path, leaf), result, want, got in zip(
+            leaves.items(), results, expected, declared, strict=False
+        )
+    }
+    return _rebuild(example, (), found)
+
+
+def laid_out(x: Value, strides: Shape) -> Value:
+    """`x` in memory with these strides."""
+    op = x.node.op
+    if isinstance(op, ops.Input | ops.Materialize) and op.strides == strides:
+        return x
+    if isinstance(op, ops.TorchCall) and op.strides[x.position] == strides:
+        return x
+    return ops.materialize(x, strides)
+
+
+class _WithDictionaries:
+    """Calls a function whose keyword arguments include dictionaries, given as lists of values."""
+
+    def __init__(self, function: Any, keys: dict[str, list[Any]]) -> None:
+        self.function = function
+        self.keys = keys
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        rebuilt = {
+            name: dict(zip(keys, keywords[name], strict=True)) for name, keys in self.keys.items()
+        }
+        returned = self.function(*arguments, **keywords | rebuilt)
+        return list(returned.values()) if isinstance(returned, dict) else returned
+
+    def __repr__(self) -> str:
+        return str(self.function)
+
+
+def _flat_signature(node: fx.Node) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    """Triton kernels take and return dictionaries, and a `TorchCall` knows only sequences."""
+    keys = {name: list(value) for name, value in node.kwargs.items() if isinstance(value, dict)}
+    if not keys:
+        return node.target, node.args, dict(node.kwargs)
+    keywords = {k: list(v.values()) if isinstance(v, dict) else v for k, v in node.kwargs.items()}
+    return _WithDictionaries(node.target, keys), node.args, keywords
+
+
+def _leaves(example: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    if isinstance(example, list | tuple | dict):
+        for position, item in enumerate(example.values() if isinstance(example, dict) else example):
+            yield from _leaves(item, (*path, position))
+    elif isinstance(example, _TRACKED):
+        yield path, example
+
+
+def _rebuild(example: Any, path: Path, found: dict[Path, Any]) -> Any:
+    if isinstance(example, dict):
+        return dict(zip(example, _rebuild(list(example.values()), path, found), strict=True))
+    if isinstance(example, list | tuple):
+        return [_rebuild(item, (*path, position), found) for position, item in enumerate(example)]
+    return found.get(path, example)
+
+
+def _describe(builder: Builder, example: Any) -> tuple[TensorType, Shape, Int | None]:
+    """A result's type, its strides, and the expression that it equals if it is an integer."""
+    if isinstance(example, Tensor):
+        return builder.type_of(example), builder.sizes.shape(example.stride()), None
+    if isinstance(example, torch.SymInt):
+        return SIZE, (), builder.size(example)
+    dtype = torch.float64 if isinstance(example, torch.SymFloat) else torch.bool
+    return TensorType((), dtype, HOST), (), None
+
+
+def _measured(
+    builder: Builder, result: TensorType, strides: Shape, number: Int | None
+) -> tuple[TensorType, Shape, Int | None]:
+    """A result that depends on data, with a new symbol wherever tracing assumed its value."""
+
+    def is_open(size: Int) -> bool:
+        return isinstance(size, Symbol) and not builder.is_bound(size)
+
+    if number is not None:
+        return result, strides, number if is_open(number) else builder.sizes.fresh()
+    if any(map(is_open, result.shape)):
+        return result, strides, None
+    shape = tuple(builder.sizes.fresh(0) for _ in result.shape)
+    return result.with_shape(shape), dense_strides(shape, memory_order(strides)), None
+
+
+def _adopt(
+    builder: Builder,
+    node: fx.Node,
+    example: Any,
+    result: Value,
+    expected: TensorType,
+    expected_number: Int | None,
+    number: Int | None,
+) -> Any:
+    """What a result stands for, once the assumptions that tracing made about it are checked."""
+    pairs = list(zip(result.shape, expected.shape, strict=True))
+    if number is not None and expected_number is not None:
+        pairs.append((number, expected_number))
+    for actual, assumed in pairs:
+        if actual != assumed:
+            problem = f"the result of {name_of(node)} breaks what the program assumes of it"
+            builder.require(actual, assumed, problem, exact=True)
+    if isinstance(example, Tensor):
+        return resized(result, expected.shape)
+    if isinstance(example, torch.SymInt):
+        return expected_number
+    builder.name_host_number(example, result)
+    return result

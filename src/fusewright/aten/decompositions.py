@@ -1,0 +1,102 @@
+"""The ops that are taken apart while tracing, before the importer sees them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewright.aten import random
+from fusewright.aten.lowerings.losses import MEAN, NONE
+from fusewright.ir import dtypes
+
+aten = torch.ops.aten
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(dtypes.computation_dtype(x.dtype))
+
+
+def _has_rows(x: Tensor, dim: int) -> bool:
+    return x.ndim > 0 and not (isinstance(x.shape[dim], int) and x.shape[dim] == 0)
+
+
+def _shifted(x: Tensor, dim: int) -> Tensor:
+    wide = _wide(x.contiguous())
+    return wide - wide.amax(dim, keepdim=True)
+
+
+def _softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
+    if not _has_rows(x, dim):
+        return NotImplemented
+    weights = _shifted(x, dim).exp()
+    result = weights * weights.sum(dim, keepdim=True).reciprocal()
+    return result if half_to_float else result.to(x.dtype)
+
+
+def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
+    if not _has_rows(x, dim):
+        return NotImplemented
+    shifted = _shifted(x, dim)
+    result = shifted - shifted.exp().sum(dim, keepdim=True).log()
+    return result if half_to_float else result.to(x.dtype)
+
+
+def _softmax_backward(grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    grad, y = _wide(grad), _wide(y)
+    return (y * (grad - (grad * y).sum(dim, keepdim=True))).to(dtype).contiguous()
+
+
+def _log_softmax_backward(grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    grad = _wide(grad)
+    return (grad - _wide(y).exp() * grad.sum(dim, keepdim=True)).to(dtype).contiguous()
+
+
+def _nll_loss_backward(
+    grad: Tensor,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignored: int,
+    total_weight: Tensor,
+) -> Any:
+    """Reads only the shape of `x`, so the log-probabilities need not be saved for it."""
+    if x.ndim < 2:
+        return NotImplemented
+    target = target.long().unsqueeze(1)
+    counts = target != ignored
+    share = -_wide(grad.unsqueeze(1) if reduction == NONE else grad)
+    share = share / total_weight if reduction == MEAN else share
+    share = share if weight is None else share * weight[target * counts]
+    classes = torch.arange(x.shape[1], device=x.device).view(-1, *[1] * (x.ndim - 2))
+    share = torch.where(counts, share, 0).to(x.dtype)
+    return torch.where(classes == target, share, 0).contiguous()
+
+
+def _transpose(x: Tensor, first: int, second: int) -> Tensor:
+    order = list(range(x.ndim))
+    if order:
+        order[first], order[second] = order[second], order[first]
+    return x.permute(order)
+
+
+FOR_TRAINING: dict[Any, Callable[..., Any]] = {
+    aten._softmax.default: _softmax,
+    aten._log_softmax.default: _log_softmax,
+    aten._softmax_backward_data.default: _softmax_backward,
+    aten._log_softmax_backward_data.default: _log_softmax_backward,
+    aten.nll_loss_backward.default: _nll_loss_backward,
+    aten.nll_loss2d_backward.default: _nll_loss_backward,
+    aten.transpose.int: _transpose,
+}
+"""Min-cut neither recomputes these nor sees through them, so whole they cost memory."""
+
+
+@cache
+def decompositions(*, training: bool, fuse_random: bool = True) -> dict[Any, Callable[..., Any]]:
+    """The table to trace with. Either table is right for any graph; `training` saves memory."""
+    return (FOR_TRAINING if training else {}) | (random.DECOMPOSITIONS if fuse_random else {})

@@ -1,0 +1,245 @@
+"""From an FX graph of functional ATen ops to our graph."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fusewright import ops
+from fusewright.aten import library, storage, torch_private
+from fusewright.aten.builder import Builder
+from fusewright.aten.calls import call_pytorch, laid_out
+from fusewright.aten.lowering import Call, Unsupported
+from fusewright.aten.lowerings import LOWERINGS
+from fusewright.aten.lowerings.random import is_key_draw
+from fusewright.aten.operands import as_tensor, resized
+from fusewright.aten.sources import name_of, source_of
+from fusewright.errors import GraphError
+from fusewright.ir import dtypes
+from fusewright.ir.graph import HOST, Graph, Mutation, TensorType, Value, located
+from fusewright.ir.symbolic import Sym
+
+
+@dataclass(frozen=True)
+class Imported:
+    graph: Graph
+    """Takes the FX graph's arguments, and returns those of its results that are not constants."""
+    constants: dict[int, Any]
+    """The other results, such as the None of an unused gradient, by their position."""
+    values: dict[fx.Node, Any]
+    """What each FX node became, so that the import can be checked node by node."""
+
+    def results(self, outputs: list[Any]) -> list[Any]:
+        """The FX graph's results, made in place from the outputs of `graph`."""
+        for position, constant in self.constants.items():
+            outputs.insert(position, constant)
+        return outputs
+
+
+def import_graph(module: fx.GraphModule, *, saved_from: int | None = None) -> Imported:
+    """Translate a graph whose nodes carry fake tensors, as AOTAutograd and `make_fx` give it.
+
+    Results have eager's strides and share memory as they do in eager. Those from position
+    `saved_from` on are kept for a backward pass, so they never stand for an updated input.
+    """
+    with torch_private.real_tensors():
+        return _Importer(module, saved_from).run()
+
+
+class _Importer:
+    def __init__(self, module: fx.GraphModule, saved_from: int | None) -> None:
+        self.module = module
+        self.nodes: list[fx.Node] = list(module.graph.nodes)
+        returned = self.nodes[-1].args[0]
+        self.returned: list[Any] = [*returned] if isinstance(returned, Sequence) else [returned]
+        keys = Counter(node.meta["val"].device for node in self.nodes if is_key_draw(node))
+        self.builder = Builder(keys)
+        self.values = self.builder.values
+        self.mutations: dict[Value, Value] = {}
+        tensors = [(i, n) for i, n in enumerate(self.returned) if _is_tensor(n)]
+        self.roots = {storage.root_of(node) for _, node in tensors}
+        saved = {
+            storage.root_of(n) for i, n in tensors if saved_from is not None and i >= saved_from
+        }
+        self.updates = {n.args[1] for n in self.nodes if _updates_input(n)} - saved
+        """Nodes that are the new contents of an input."""
+
+    def run(self) -> Imported:
+        placeholders = [node for node in self.nodes if node.op == "placeholder"]
+        inputs = [self.argument(node) for node in placeholders]
+        self.builder.bind([value.node for value in inputs])
+        self.builder.evaluate_foreign_sizes()
+        for node in self.nodes:
+            if node.op in ("call_function", "get_attr"):
+                with located(source_of(node)):
+                    self.values[node] = self.placed(node, self.translate(node))
+        results = [self.result(node) for node in self.returned]
+        graph = Graph(
+            tuple(inputs),
+            tuple(x for x in results if isinstance(x, Value)),
+            tuple(Mutation(target, value) for target, value in self.mutations.items()),
+            tuple(self.builder.effects),
+        )
+        constants = {i: x for i, x in enumerate(results) if not isinstance(x, Value)}
+        return Imported(graph, constants, self.values)
+
+    def argument(self, node: fx.Node) -> Value:
+        example = node.meta.get("val")
+        if isinstance(example, Tensor):
+            strides = self.builder.strides_of(node)
+            value = ops.Input(node.name, self.builder.type_of(example), strides)()
+            self.values[node] = value
+        elif isinstance(example, int | torch.SymInt) and not isinstance(example, bool):
+            self.values[node] = self.builder.size(example)
+            value = ops.size_input(node.name, self.values[node])
+        else:
+            # Anything else is a host object that only a library call can use, or a number.
+            is_float = isinstance(example, float | torch.SymFloat)
+            value = ops.number_input(node.name, torch.float64 if is_float else torch.bool)
+            self.values[node] = value
+            if isinstance(example, torch.SymFloat | torch.SymBool):
+                self.builder.name_host_number(example, value)
+        return value
+
+    def translate(self, node: fx.Node) -> Any:
+        if node.op == "get_attr":
+            held = reduce(getattr, str(node.target).split("."), self.module)
+            return ops.Weight(node.name, held)() if isinstance(held, Tensor) else held
+        if node.target is operator.getitem:
+            whole, position = fx.node.map_arg(node.args, self.values.__getitem__)
+            return whole[position]  # type: ignore[index]
+        if _updates_input(node):
+            return self.update(node)
+        example = node.meta.get("val")
+        if name_of(node) in library.CHECKED_WHILE_TRACING:
+            return None
+        if isinstance(example, torch.SymInt) and not _reads_data(node):
+            size = self.builder.size(example)
+            self.builder.evaluate_foreign_sizes()
+            if self.builder.is_bound(size):
+                return size
+        if name_of(node).startswith("aten.sym_") and isinstance(example, int):
+            return example
+        try:
+            return self.lower(node)
+        except Unsupported as refusal:
+            reason = None if library.belongs_in_library(node) else str(refusal) or None
+            return call_pytorch(self.builder, node, reason)
+
+    def lower(self, node: fx.Node) -> Any:
+        lowering = LOWERINGS.get(name_of(node))
+        if lowering is None:
+            raise Unsupported("the op has no lowering")
+        example = node.meta["val"]
+        examples = example if isinstance(example, list | tuple) else [example]
+        types = tuple(self.builder.type_of(x) if isinstance(x, Tensor) else None for x in examples)
+        self.builder.evaluate_foreign_sizes()
+        present = [result for result in types if result is not None]
+        if not all(self.builder.is_bound(*result.shape) for result in present):
+            raise Unsupported  # Only a library can find a size that depends on data.
+        arguments, keywords = fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
+        _check_operands(
+            present,
+            list(_flatten([arguments, list(keywords.values())])),
+            lowering.takes_host_numbers,
+        )
+        results = lowering.function(Call(node, types, self.builder), *arguments, **keywords)
+        if examples is not example:
+            return _conform(results, present[0])
+        pairs = zip(results, types, strict=True)
+        return [None if x is None or like is None else _conform(x, like) for x, like in pairs]
+
+    def placed(self, node: fx.Node, value: Any) -> Any:
+        """Give memory to a tensor that is returned, or whose views are, before they are taken."""
+        if node not in self.roots or node.op == "get_attr":
+            return value
+        private = node not in self.updates
+        return ops.materialize(value, self.builder.strides_of(node), private=private)
+
+    def update(self, node: fx.Node) -> Value:
+        target, source = fx.node.map_arg(node.args[:2], self.values.__getitem__)
+        assert isinstance(target, Value)
+        assert isinstance(source, Value)
+        while isinstance(source.node.op, ops.Materialize):
+            source = source.node.operands[0]
+        self.mutations[target] = as_tensor(source, target.type)
+        return self.mutations[target]
+
+    def result(self, node: Any) -> Any:
+        if not isinstance(node, fx.Node):
+            return node
+        value = self.values[node]
+        with located(source_of(node)):
+            if isinstance(value, Sym):
+                return ops.Size(value)()
+            if not _is_tensor(node) or _updates_input(node):
+                return value
+            strides, written = self.builder.strides_of(node), list(self.mutations.values())
+            # A mutation's own value is returned as the updated input, and nothing else may be.
+            is_update = node in self.updates and node in self.roots and node.op == "call_function"
+            if is_update and written.count(value.node.operands[0]) == 1:
+                return value.node.operands[0]
+            return ops.materialize(value, strides) if value in written else laid_out(value, strides)
+
+
+def _is_tensor(node: Any) -> bool:
+    return isinstance(node, fx.Node) and isinstance(node.meta.get("val"), Tensor)
+
+
+def _updates_input(node: fx.Node) -> bool:
+    return (
+        node.target is torch.ops.aten.copy_.default
+        and getattr(node.args[0], "op", "") == "placeholder"
+    )
+
+
+def _reads_data(node: fx.Node) -> bool:
+    """Whether an integer comes from a tensor's contents, not from sizes."""
+    return not name_of(node).startswith("aten.sym_") and any(map(_is_tensor, node.all_input_nodes))
+
+
+def _flatten(arguments: Sequence[Any]) -> Iterator[Any]:
+    for argument in arguments:
+        if isinstance(argument, list | tuple):
+            yield from _flatten(argument)
+        else:
+            yield argument
+
+
+def _check_operands(results: list[TensorType], operands: list[Any], host_numbers: bool) -> None:
+    """Raise `Unsupported` for what no lowering handles."""
+    types = [x.type for x in operands if isinstance(x, Value)]
+    for tensor in (*results, *types):
+        if tensor.dtype not in dtypes.KERNEL_DTYPES:
+            raise Unsupported(f"kernels do not compute in {dtypes.name(tensor.dtype)}")
+        if tensor.device.type not in ("cpu", "cuda", HOST.type):
+            raise Unsupported(f"kernels do not run on {tensor.device.type}")
+        if tensor.device == HOST and not host_numbers:
+            raise Unsupported("an argument is a number that is only known at run time")
+    if any(isinstance(x, complex) for x in operands):
+        raise Unsupported("kernels do not compute with complex numbers")
+    if not host_numbers and len({tensor.device for tensor in (*results, *types)}) > 1:
+        raise Unsupported("its tensors are on several devices")
+
+
+def _conform(x: Value, like: TensorType) -> Value:
+    if x.type == like:
+        return x
+    if x.device != like.device:
+        raise GraphError(f"a lowering gave {x.type} in place of {like}")
+    x = ops.cast(x, like.dtype)
+    return resized(x, like.shape) if _same_but_for_symbols(x, like) else ops.reshape(x, like.shape)
+
+
+def _same_but_for_symbols(x: Value, like: TensorType) -> bool:
+    return x.rank == like.rank and all(
+        a == b or isinstance(a, Sym) or isinstance(b, Sym)
+        for a, b in zip(x.shape, like.shape, strict=True)
+    )

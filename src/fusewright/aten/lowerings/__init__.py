@@ -1,0 +1,33 @@
+"""ATen ops as our ops, by family. Importing a family registers it."""
+
+from fusewright.aten.lowering import LOWERINGS
+from fusewright.aten.lowerings import (
+    activations,
+    arithmetic,
+    factories,
+    foreach,
+    indexing,
+    joining,
+    losses,
+    normalization,
+    products,
+    random,
+    reductions,
+    views,
+)
+
+__all__ = [
+    "LOWERINGS",
+    "activations",
+    "arithmetic",
+    "factories",
+    "foreach",
+    "indexing",
+    "joining",
+    "losses",
+    "normalization",
+    "products",
+    "random",
+    "reductions",
+    "views",
+]

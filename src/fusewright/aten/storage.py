@@ -1,0 +1,39 @@
+"""Which FX nodes share memory in eager PyTorch."""
+
+from __future__ import annotations
+
+import operator
+
+from torch import fx
+
+from fusewright.aten import torch_private
+from fusewright.aten.sources import name_of
+
+_UNDECLARED_VIEWS = frozenset(
+    {
+        "aten._unsafe_view.default",
+        "aten.unsafe_split.Tensor",
+        "aten.unsafe_split_with_sizes.default",
+    }
+)
+"""These return views though their schemas do not say so."""
+
+
+def viewed(node: fx.Node) -> fx.Node | None:
+    """The node whose memory `node` looks at, if it is a view."""
+    if node.op != "call_function" or not node.args or not isinstance(node.args[0], fx.Node):
+        return None
+    if node.target is operator.getitem:
+        return viewed(node.args[0])
+    if isinstance(node.target, torch_private.OpOverload) and (
+        torch_private.returns_alias(node.target) or name_of(node) in _UNDECLARED_VIEWS
+    ):
+        return node.args[0]
+    return None
+
+
+def root_of(node: fx.Node) -> fx.Node:
+    """The node that allocates the memory which `node` looks at."""
+    while (base := viewed(node)) is not None:
+        node = base
+    return node

@@ -1,0 +1,135 @@
+"""Every use of PyTorch's private APIs, so that a new release is checked against one file."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._sympy import functions as size_functions
+from torch.utils._sympy.printers import PythonPrinter
+
+__all__ = ["OpOverload", "size_functions"]
+
+Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[[list[Any]], Any]]
+
+
+def aot_compile(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    *,
+    inference: Compiler,
+    forward: Compiler,
+    backward: Compiler,
+    decompositions: Mapping[Any, Callable[..., Any]],
+    prepare_joint: Callable[[fx.GraphModule], None],
+) -> Callable[..., Any]:
+    """Trace a Dynamo graph to functional ATen graphs, split by min-cut, and compile each.
+
+    Dynamo's own `aot_autograd` wrapper is left out: it imports Inductor's debugging tools and
+    adds a frame to every call.
+    """
+    from torch._dynamo.utils import flatten_graph_inputs
+    from torch._functorch import config
+    from torch._functorch.aot_autograd import aot_module_simplified
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    def partition(joint: fx.GraphModule, joint_inputs: Any, **options: Any) -> Any:
+        prepare_joint(joint)
+        return min_cut_rematerialization_partition(joint, joint_inputs, **options)
+
+    def compile_flat(module: Any, inputs: Sequence[Any]) -> Callable[..., Any]:
+        # The graph-safe form passes generators as arguments, and ours are tensors and numbers.
+        with config.patch(graphsafe_rng_functionalization=False):
+            return aot_module_simplified(
+                module,
+                inputs,
+                fw_compiler=forward,  # type: ignore[arg-type]
+                bw_compiler=backward,  # type: ignore[arg-type]
+                inference_compiler=inference,  # type: ignore[arg-type]
+                partition_fn=partition,
+                decompositions=dict(decompositions),
+                keep_inference_input_mutations=True,
+            )
+
+    if any(isinstance(x, list | tuple | dict) for x in inputs):
+        return flatten_graph_inputs(module, inputs, compile_flat)
+    return compile_flat(module, inputs)
+
+
+def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """Tell AOTAutograd to pass the arguments as one list, which `function` may empty."""
+    function._boxed_call = True  # type: ignore[attr-defined]
+    return function
+
+
+def stock_decompositions(operators: Sequence[OpOverload]) -> dict[Any, Callable[..., Any]]:
+    from torch._decomp import get_decompositions
+
+    return get_decompositions(operators)
+
+
+@contextlib.contextmanager
+def real_tensors() -> Iterator[None]:
+    """Suspend fake tensors and tracing."""
+    with _disable_current_modes():
+        yield
+
+
+def writes_arguments(operator: OpOverload) -> bool:
+    return operator._schema.is_mutable
+
+
+def returns_alias(operator: OpOverload) -> bool:
+    return any(result.alias_info is not None for result in operator._schema.returns)
+
+
+def expression_of(size: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
+    """The SymPy form, with the shape environment's replacements applied."""
+    return size.node.expr
+
+
+def environment_of(size: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
+    return size.node.shape_env
+
+
+def symbol_range(environment: Any, symbol: sympy.Symbol) -> tuple[float, float]:
+    known = environment.var_to_range.get(symbol)
+    if known is None:
+        return -math.inf, math.inf
+    ends = known.lower, known.upper
+    low, high = (int(end) if isinstance(end, sympy.Integer) else None for end in ends)
+    return (
+        -math.inf if low is None or low < -(2**62) else low,
+        math.inf if high is None or high > 2**62 else high,
+    )
+
+
+def symbol_hint(environment: Any, symbol: sympy.Symbol) -> int | None:
+    """The value that the symbol had while tracing, or None if it depends on data."""
+    values = getattr(environment, "backed_var_to_val", None)
+    value = (environment.var_to_val if values is None else values).get(symbol)
+    return int(value) if isinstance(value, int | sympy.Integer) else None
+
+
+def known_multiples(environment: Any) -> Iterator[tuple[Any, Any]]:
+    """Pairs `(value, divisor)` for which a guard says that the remainder is zero."""
+    for remainder in environment.divisible:
+        remainder = environment.replace(remainder)
+        if isinstance(remainder, size_functions.Mod | size_functions.PythonMod):
+            yield remainder.args
+
+
+def python_source(expression: Any) -> str:
+    """Python for a SymPy expression, over its symbols' names, `math` and `torch`."""
+    return str(PythonPrinter().doprint(expression))
+
+
+def is_higher_order(target: object) -> bool:
+    return isinstance(target, HigherOrderOperator)

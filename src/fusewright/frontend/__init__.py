@@ -1,0 +1,1 @@
+"""The ways to call the compiler from PyTorch code."""
