@@ -22,6 +22,9 @@ class Measure:
     dim: int
     expression: Int
 
+    def __str__(self) -> str:
+        return "the value" if self.kind == "number" else f"{self.kind} {self.dim}"
+
     def read(self, actual: Any) -> int:
         return int(actual if self.kind == "number" else getattr(actual, self.kind)(self.dim))
 

@@ -66,6 +66,20 @@ class Size(LibraryCall):
 
 
 @dataclass(frozen=True)
+class Item(LibraryCall):
+    """A 0-d tensor as a Python number."""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        if x.shape or x.device == HOST:
+            self.refuse(f"expected a 0-d tensor, got {x}")
+        return TensorType((), x.dtype, HOST)
+
+    def reference(self, *operands: Tensor) -> Number:
+        return operands[0].item()
+
+
+@dataclass(frozen=True)
 class Require(LibraryCall):
     """Raises unless `left <= right`, or `left == right` if `exact`. List it in `Graph.effects`."""
 

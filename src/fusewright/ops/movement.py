@@ -265,7 +265,7 @@ class Assemble(_Joining, Update):
 
 
 @dataclass(frozen=True)
-class SliceUpdate(Map):
+class _Patching(Primitive):
     """The first operand, with the second in place of the slice at `starts`."""
 
     starts: Shape
@@ -285,6 +285,22 @@ class SliceUpdate(Map):
         result = base.clone(memory_format=torch.contiguous_format)
         Slice(self.starts, tuple(patch.shape), self.steps).reference(result).copy_(patch)
         return result
+
+
+@dataclass(frozen=True)
+class Overwrite(_Patching, Update):
+    """Lowered as a write of the patch alone, for when the base can be updated in place."""
+
+    def writes(self, site: Site) -> list[Write]:
+        base, patch = site.operands
+        index = site.axes(patch.shape)
+        place = Slice(self.starts, patch.shape, self.steps).source(index, base.shape)
+        return [Write(index, place, site.read(patch, index))]
+
+
+@dataclass(frozen=True)
+class SliceUpdate(_Patching, Map):
+    """Lowered as a choice between patch and base, so it fuses with whatever reads it."""
 
     def lower(self, site: Site) -> Scalar:
         base, patch = site.operands

@@ -1,0 +1,126 @@
+"""Decides which values are computed where they are read, and which get a statement of their own.
+
+A statement is only a candidate for memory: the segmenter fuses it with its readers when their
+indices match, and then nothing is stored.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from dataclasses import dataclass
+
+import torch
+
+from fusewright import ops
+from fusewright.ir.dtypes import KERNEL_DTYPES
+from fusewright.ir.graph import Graph, Node, Value
+from fusewright.ir.symbolic import hint, product
+
+MAX_DEPTH = 32
+"""Of inlined nodes. Lowering recurses this far and no further."""
+MAX_WORK = 400
+MAX_REPEATED_WORK = 48
+"""Instructions an element that are worth repeating for each reader, to save a trip to memory."""
+MAX_BROADCAST_WORK = 1 << 24
+"""Instructions in all that may go on recomputing a value for each element that it stretches to."""
+
+
+def runs_in_library(node: Node) -> bool:
+    if isinstance(node.op, ops.LibraryCall):
+        return True
+    if not isinstance(node.op, ops.Primitive):
+        return False
+    result = node.results[0]
+    if isinstance(node.op, ops.Scatter) and node.op.mode == "add" and result.device.type == "cuda":
+        # Our atomic additions land in any order; PyTorch's sorted ones do not.
+        return result.dtype.is_floating_point and torch.are_deterministic_algorithms_enabled()
+    return result.dtype not in KERNEL_DTYPES
+
+
+@dataclass(frozen=True)
+class _Expense:
+    """What it takes to compute a value from memory."""
+
+    depth: int
+    work: int
+    reads: dict[Value, int]
+
+
+class Inliner:
+    def __init__(self, graph: Graph) -> None:
+        self._expenses: dict[Value, _Expense] = {}
+        self._readers: dict[Value, int] = {}
+        self._stretched: dict[Value, int] = {}
+        self._needed = {*graph.outputs}
+        for node in reversed(graph.nodes):
+            for value in node.results:
+                self._count_readers(value, graph.users[value])
+        for node in reversed(graph.nodes):
+            self._needed.update(x for x in node.operands if self._needs_operand(node, x))
+
+    def needs_memory(self, value: Value) -> bool:
+        return value in self._needed
+
+    def inlines(self, value: Value, in_memory: Container[Value]) -> bool:
+        """Whether the result of a `Map` goes without a statement. Ask in program order."""
+        if value in self._needed:
+            return False
+        expense = self._expenses[value] = self._expense(value, in_memory)
+        if expense.depth > MAX_DEPTH or expense.work > MAX_WORK:
+            return False
+        if isinstance(value.node.op, ops.View):
+            return True
+        if self._readers[value] > 1 and (
+            expense.work > MAX_REPEATED_WORK
+            or sum(expense.reads.values()) > 1.25 * value.type.typical_bytes
+        ):
+            return False
+        count, stretched = _count(value), self._stretched[value]
+        repeated = count > 1 and stretched >= 4 * count and expense.work >= 16
+        return not (repeated and stretched * expense.work > MAX_BROADCAST_WORK)
+
+    def _count_readers(self, value: Value, users: list[Node]) -> None:
+        views = [user.results[0] for user in users if _is_plain_view(user)]
+        self._readers[value] = len(users) - len(views) + sum(self._readers[v] for v in views)
+        self._stretched[value] = max([_count(value), *(self._stretched[view] for view in views)])
+
+    def _needs_operand(self, node: Node, operand: Value) -> bool:
+        if not isinstance(node.op, ops.View):
+            return runs_in_library(node) or isinstance(node.op, ops.HostScalar)
+        (view,) = node.results
+        shared = self._readers[operand] > 1
+        if isinstance(node.op, ops.Materialize):
+            return shared and not _is_plain_view(operand.node)
+        # A view of memory is free, but not worth computing elements that nobody reads.
+        return view in self._needed and (shared or _count(operand) <= _count(view))
+
+    def _expense(self, value: Value, in_memory: Container[Value]) -> _Expense:
+        assert isinstance(value.node.op, ops.Map)
+        depth, work, count = 0, value.node.op.cost, _count(value)
+        reads: dict[Value, int] = {}
+        for operand in dict.fromkeys(value.node.operands):
+            if operand in in_memory:
+                reads[operand] = _count_distinct(operand) * operand.dtype.itemsize
+            else:
+                inner = self._expenses[operand]
+                depth, work = max(depth, inner.depth), work + inner.work
+                reads.update(inner.reads)
+        capped = {x: min(size, count * x.dtype.itemsize) for x, size in reads.items()}
+        return _Expense(depth + 1, work, capped)
+
+
+def _is_plain_view(node: Node) -> bool:
+    return isinstance(node.op, ops.View) and not isinstance(node.op, ops.Materialize)
+
+
+def _count(value: Value) -> int:
+    return hint(product(value.shape))
+
+
+def _count_distinct(value: Value) -> int:
+    """The elements that a value reads from memory, a stretched dim counting once."""
+    count = _count(value)
+    while _is_plain_view(value.node):
+        (value,) = value.node.operands
+        count = min(count, _count(value))
+    return count

@@ -1,0 +1,56 @@
+"""What a back end provides."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from fusewright.ir.scalar import Combiner
+from fusewright.ir.symbolic import Axis, Int
+from fusewright.kernel.form import Part
+from fusewright.kernel.loops import LoopFunction
+from fusewright.kernel.schedule import Schedule
+from fusewright.kernel.sizes import SizeClass
+from fusewright.kernel.values import Operands, Values
+
+
+@dataclass(frozen=True)
+class Team:
+    """The threads that share a row: `count` of them `stride` apart, in each of `blocks` blocks."""
+
+    thread: Axis
+    """This thread's number in its block."""
+    stride: int
+    count: int
+    blocks: int
+    block: Int
+    """This block's number among them."""
+
+
+class Teamwork(Protocol):
+    """How the threads of a team exchange values."""
+
+    def combine(
+        self, values: Values, team: Team, states: Sequence[tuple[Combiner, Operands]]
+    ) -> list[Operands]:
+        """Each state merged over the team, with the same bits in every thread."""
+
+    def scan(
+        self, values: Values, team: Team, combiner: Combiner, state: Operands
+    ) -> tuple[Operands, Operands]:
+        """The state merged over the threads before this one, and over all of them."""
+
+
+class Target(Protocol):
+    alignment: int
+    """Vector accesses gain from knowing a pointer modulo this many bytes. 1 if they do not."""
+    vector_bytes: int
+    teamwork: Teamwork | None
+    """None where a block is one thread. Lanes are then real, and stay apart while they sum."""
+
+    def schedule(self, part: Part, sizes: SizeClass) -> Sequence[Schedule]:
+        """The phases that one block runs, with a barrier between them. Usually there is one."""
+
+    def emit(self, function: LoopFunction) -> str:
+        """Source text that depends on nothing but `function` and the target."""

@@ -1,0 +1,39 @@
+"""What the runtime needs of a back end, beyond the code that it generates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NoReturn, Protocol, TypeAlias
+
+import torch
+from torch import Tensor
+
+from fusewright.ir.graph import Node
+from fusewright.kernel.loops import LoopFunction
+from fusewright.kernel.target import Target
+from fusewright.native.launcher import Entry
+
+Allocator: TypeAlias = Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor]
+"""Takes sizes, strides and a dtype, as `torch.empty_strided` does."""
+
+
+class Backend(Target, Hashable, Protocol):
+    fingerprint: str
+    """Everything besides the source that decides the binary."""
+    compiles_in_parallel: bool
+    current_stream: Callable[[], int] | None
+    """If there is one, its result is the first word of every launch."""
+
+    def compile(self, source: str) -> bytes: ...
+
+    def load(self, binary: bytes, function: LoopFunction) -> Callable[[int], Entry]:
+        """Gives the entry that runs a number of blocks, which is never zero."""
+
+    def fail(self, status: int) -> NoReturn:
+        """Raise the error for what an entry returned."""
+
+    def allocator(self, static_bytes: int | None) -> Allocator:
+        """For a tensor of this size, or of one that is not known until the call."""
+
+    def library_function(self, node: Node) -> Callable[..., Any] | None:
+        """A faster equivalent of a library op's `reference` on this device, if there is one."""

@@ -1,0 +1,24 @@
+"""The passes, in the order in which they run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from fusewright.ir.graph import Graph
+from fusewright.passes.composites import expand_composites
+from fusewright.passes.in_place import overwrite_mutated_slices
+from fusewright.passes.simplify import simplify
+
+PASSES: list[Callable[[Graph], Graph]] = [
+    expand_composites,
+    # Sees the casts and views that expansion adds, and merges what two composites share.
+    simplify,
+    # Matches a slice of a base against an update of that base, so equal nodes must be merged.
+    overwrite_mutated_slices,
+]
+
+
+def optimize(graph: Graph) -> Graph:
+    for graph_pass in PASSES:
+        graph = graph_pass(graph)
+    return graph

@@ -1,0 +1,22 @@
+import os
+import tempfile
+
+import pytest
+import torch
+
+# Tests must not read or fill the user's cache.
+os.environ.setdefault(
+    "FUSEWRIGHT_CACHE_DIR", os.path.join(tempfile.gettempdir(), f"fusewright-tests-{os.getuid()}")
+)
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
