@@ -18,6 +18,8 @@ from fusewright.ops.binding import bindings, measures
 def number_types(dtype: torch.dtype) -> tuple[type, ...]:
     if dtype is torch.bool:
         return (bool,)
+    if dtype.is_complex:
+        return (complex, float, int, bool)
     return (float, int, bool) if dtype.is_floating_point else (int, bool)
 
 

@@ -21,8 +21,13 @@ from fusewright.runtime.steps import KernelStep, LibraryStep, Recipe
 class HostCode:
     """Lines of Python and the objects that they name. No text of the user's gets into them."""
 
-    def __init__(self, recipe: Recipe, backends: Callable[[torch.device], Backend]) -> None:
-        self._recipe, self._backends = recipe, backends
+    def __init__(
+        self,
+        recipe: Recipe,
+        backends: Callable[[torch.device], Backend],
+        after_step: Callable[[], None] | None = None,
+    ) -> None:
+        self._recipe, self._backends, self._after_step = recipe, backends, after_step
         self._placement = recipe.placement
         self._names: dict[int, str] = {}
         self._sizes: dict[Symbol, Int] = {}
@@ -68,6 +73,8 @@ class HostCode:
                 self._launch(step)
             else:
                 self._call(step.node)
+            if self._after_step is not None:
+                self.body.append(f"{self.name(self._after_step)}()")
             if dead := [b.name for b in dict.fromkeys(self._uses(step)) if last_use[b] == number]:
                 self.body.append(f"del {', '.join(dead)}")
         for target, value in placement.mutations.items():

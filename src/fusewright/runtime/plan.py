@@ -17,7 +17,7 @@ from fusewright.errors import InputError
 from fusewright.ir.graph import HOST, Node
 from fusewright.ir.scalar import Memory
 from fusewright.ir.symbolic import Symbol, evaluate, product
-from fusewright.kernel.form import Kernel, Store
+from fusewright.kernel.form import Access, Kernel, Store
 from fusewright.native.backend import Backend
 from fusewright.ops import Input
 from fusewright.ops.binding import bindings
@@ -50,10 +50,17 @@ class Description:
 class Plan:
     """Its functions return the outputs as a list, after applying the graph's mutations."""
 
-    def __init__(self, recipe: Recipe, backends: Callable[[torch.device], Backend]) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        backends: Callable[[torch.device], Backend],
+        after_step: Callable[[], None] | None = None,
+    ) -> None:
+        """`after_step` is called once each step has been issued, so that steps can be timed."""
         self.recipe = recipe
+        self.backends = backends
         self.graph = recipe.placement.graph
-        self._code = HostCode(recipe, backends)
+        self._code = HostCode(recipe, backends, after_step)
         self._parameters = "".join(f"{name}, " for name in self._code.parameters)
 
     @cached_property
@@ -74,7 +81,7 @@ class Plan:
         checks = ["try:", f"    [{self._parameters}] = arguments"]
         checks += [f"    {line}" for line in (*code.binding, f"fits = {self._guard()}")]
         checks += ["except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):"]
-        checks += ["    return None", f"if not fits and not {code.name(self._fits)}(arguments):"]
+        checks += ["    return None", f"if not fits and not {code.name(self.fits)}(arguments):"]
         checks += ["    return None"]
         if self.graph.mutations:
             checks.append(f"[{self._parameters}] = {code.name(self._apart)}(arguments)")
@@ -90,7 +97,10 @@ class Plan:
 
     def describe(self, arguments: Sequence[Any]) -> Description:
         """What a call with these arguments would run. Sizes that data decide are guessed."""
-        sizes = check_arguments(self.graph, arguments)
+        return self.describe_sizes(check_arguments(self.graph, arguments))
+
+    def describe_sizes(self, sizes: dict[Symbol, int]) -> Description:
+        """As `describe`. Symbols that are not given take their hints."""
         steps = self.recipe.steps
         return Description(
             [_describe(step, sizes) for step in steps if isinstance(step, KernelStep)],
@@ -107,7 +117,7 @@ class Plan:
         return function
 
     def _guard(self) -> str:
-        """A quick test that accepts the usual call. `_fits` decides about the others."""
+        """A quick test that accepts the usual call. `fits` decides about the others."""
         code, tests = self._code, []
         for value, name in zip(self.graph.inputs, code.parameters, strict=True):
             op = value.node.op
@@ -130,7 +140,7 @@ class Plan:
             tests += [f"{code.size(size)} {sign} {int(x)}" for x, sign in limits if abs(x) < 2**63]
         return " and ".join(tests) or "True"
 
-    def _fits(self, arguments: Sequence[Any]) -> bool:
+    def fits(self, arguments: Sequence[Any]) -> bool:
         try:
             check_arguments(self.graph, arguments)
         except InputError:
@@ -181,13 +191,15 @@ def _describe(step: KernelStep, known: dict[Symbol, int]) -> KernelDescription:
         step.segment.nodes,
         "\n\n".join(launch.schedule for launch in launches),
         "\n".join(compiled.sources),
-        _bytes_moved(kernel, known),
+        bytes_moved(kernel, known),
         len(launches),
         step.segment.refusals,
     )
 
 
-def _bytes_moved(kernel: Kernel, known: dict[Symbol, int]) -> int:
+def bytes_moved(
+    kernel: Kernel, known: dict[Symbol, int], counted: Callable[[Access], bool] = lambda _: True
+) -> int:
     """Each buffer read once and written once, as far as the kernel's accesses reach."""
 
     def value(size: Any) -> int:
@@ -195,7 +207,7 @@ def _bytes_moved(kernel: Kernel, known: dict[Symbol, int]) -> int:
 
     counts: dict[tuple[Any, bool], int] = {}
     for access in (access for part in kernel.parts for access in part.accesses):
-        if access.buffer.memory is Memory.GLOBAL:
+        if access.buffer.memory is Memory.GLOBAL and counted(access):
             key = (access.buffer, isinstance(access, Store))
             counts[key] = counts.get(key, 0) + value(product(axis.extent for axis in access.axes))
     return sum(min(n, value(b.size)) * int(b.dtype.itemsize) for (b, _), n in counts.items())
