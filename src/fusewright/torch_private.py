@@ -39,3 +39,10 @@ def stream_getter(index: int) -> Callable[[], int]:
     """Gives the handle of the current CUDA stream on a device."""
     fast = getattr(torch._C, "_cuda_getCurrentRawStream", None)
     return partial(fast, index) if fast else lambda: torch.cuda.current_stream(index).cuda_stream
+
+
+def fake_tensor(tensor: Tensor) -> Tensor:
+    """A tensor with the same sizes, strides, dtype and device, and no memory."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode().from_tensor(tensor, static_shapes=True)

@@ -1,0 +1,211 @@
+"""`FusionDefinition`: define a program in a `with` block, then execute it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any, Self
+
+from torch import Tensor
+
+from fusewright import torch_private
+from fusewright.errors import FusewrightError
+from fusewright.nvfuser import declarations, ops, profiler, schedule, validation
+from fusewright.nvfuser.datatypes import FROM_TORCH, Number
+from fusewright.nvfuser.enums import DataType
+from fusewright.nvfuser.executor import FusionExecutorCache
+from fusewright.nvfuser.ops.building import Shape, as_shape
+from fusewright.nvfuser.printer import translate_fusion
+from fusewright.nvfuser.record.fusion import Fusion
+from fusewright.nvfuser.record.guard import FusionGuard
+from fusewright.nvfuser.record.statements import Operand, Scalar, Vector, refuse
+from fusewright.nvfuser.record.tensor_view import TensorView
+from fusewright.nvfuser.repro import repro_script
+from fusewright.nvfuser.signatures import checked
+from fusewright.nvfuser.translation.inputs import Device
+
+_profilers = profiler.active
+
+
+class FusionDefinition:
+    ops = ops
+    sched = schedule
+
+    _fusion: Fusion | None = None
+    _executor: FusionExecutorCache | None = None
+
+    def __init__(self) -> None:
+        pass
+
+    def __enter__(self) -> Self:
+        self._fusion, self._executor = Fusion(), None
+        self._guard = FusionGuard(self._fusion)
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
+        self._guard.release()
+        if kind is not None:
+            print(f"An exception occurred while defining a fusion: {kind.__name__}: {error}")
+
+    @property
+    def fusion(self) -> Fusion:
+        if self._executor is not None:
+            return self._executor.fusion()
+        if self._fusion is None:
+            raise NotImplementedError(
+                "Fusion does not exist! "
+                "Use `with FusionDefinition() as fd: ...` to define a fusion."
+            )
+        return self._fusion
+
+    @property
+    def fec(self) -> FusionExecutorCache:
+        """Absent until the first `execute`. Assign one to share it between definitions."""
+        if self._executor is None:
+            raise AttributeError("fec: the definition has not been executed yet")
+        return self._executor
+
+    @fec.setter
+    def fec(self, executor: FusionExecutorCache) -> None:
+        self._executor = executor
+
+    def define_tensor(self, *arguments: Any, **keywords: Any) -> TensorView:
+        """A tensor input, in one of two forms.
+
+        `define_tensor(shape, contiguity=False, dtype=Float, is_cpu=False, stride_order=[])`
+        `define_tensor(sizes, strides, dtype=Float, static_sizes=False, is_cpu=False)`
+        """
+        tensor = declarations.define_tensor(*arguments, **keywords)
+        self.fusion.add_input(tensor)
+        return tensor
+
+    def from_pytorch(self, tensor: Tensor, static_sizes: bool = False) -> TensorView:
+        """An input with the rank, dtype and layout of `tensor`."""
+        if not (tensor.is_cuda or tensor.is_cpu):
+            raise ValueError(
+                f"Found unsupported device {tensor.device}, only CPU or CUDA tensors are supported"
+            )
+        if tensor.dtype not in FROM_TORCH:
+            refuse(f"There is no DataType for {tensor.dtype}")
+        return self.define_tensor(
+            sizes=tensor.shape,
+            strides=tensor.stride(),
+            dtype=FROM_TORCH[tensor.dtype],
+            static_sizes=static_sizes,
+            is_cpu=tensor.is_cpu and tensor.ndim == 0,
+        )
+
+    def define_scalar(
+        self, value: Number | DataType | None = None, dtype: DataType | None = None
+    ) -> Scalar:
+        """A constant if a value is given, and else an input."""
+        scalar = declarations.define_scalar(value, dtype)
+        if scalar.value is None:
+            self.fusion.add_input(scalar)
+        return scalar
+
+    def define_constant(self, value: Number, dtype: DataType | None = None) -> Scalar:
+        return declarations.define_scalar(value, dtype)
+
+    @checked
+    def define_vector(
+        self,
+        size: int | Shape | None = None,
+        dtype: DataType = DataType.Int,
+        values: Shape | None = None,
+    ) -> Vector:
+        """`size` new Int inputs. Given values instead, it holds those and is no input."""
+        if isinstance(size, int):
+            return Vector(self.define_scalar(dtype) for _ in range(size))
+        return Vector(as_shape(size or values or ()))
+
+    @checked
+    def add_output(
+        self,
+        output: Operand,
+        alias_input: Operand | Sequence[int] | None = None,
+        stride_order: Sequence[int] | None = None,
+    ) -> None:
+        """Return `output`; or, given `alias_input`, write it into that input and return nothing."""
+        if isinstance(alias_input, Sequence):
+            alias_input, stride_order = None, alias_input
+        if stride_order and isinstance(output, TensorView):
+            output = ops.stride_order(output, stride_order)
+        self.fusion.add_output(output, alias_input)
+
+    def execute(
+        self,
+        inputs: Sequence[Any],
+        *,
+        device: Device = None,
+        save_repro_inputs: bool = False,
+        _enable_options: Collection[str] = (),
+        _disable_options: Collection[str] = (),
+    ) -> list[Tensor]:
+        """The outputs, for inputs in the order of their definition. New sizes are welcome."""
+        executor = self._executor
+        if (
+            executor is not None
+            and device == executor.latest_device
+            and not (save_repro_inputs or _enable_options or _disable_options or _profilers)
+        ):
+            results = executor.latest(*inputs)
+            if results is not None:
+                return results
+        if hasattr(self, "ke"):
+            raise AssertionError(
+                "KernelExecutor already exists! Use manual_execute() to execute the fusion."
+            )
+        if save_repro_inputs:
+            self.fake_inputs = [_without_data(x) for x in inputs]
+        if executor is None:
+            executor = FusionExecutorCache(self.fusion)
+            self._executor = executor if self.fusion.results else None
+        return executor.execute(
+            inputs,
+            device=device,
+            _enable_options=_enable_options,
+            _disable_options=_disable_options,
+        )
+
+    def validate(
+        self,
+        inputs: Sequence[Any],
+        reference_outputs: Sequence[Tensor] | None = None,
+        device: Device = None,
+        **execute_kwargs: Any,
+    ) -> list[Tensor]:
+        """Execute, and compare with the references or else with the ops run one by one."""
+        if reference_outputs is None:
+            reference_outputs = validation.reference_outputs(self.fusion, inputs, device)
+        outputs = self.execute(inputs, device=device, **execute_kwargs)
+        tolerances = validation.get_val_tolerances(self.fusion, inputs, device)
+        validation.compare_outputs(outputs, reference_outputs, tolerances)
+        return outputs
+
+    def validate_definition(self) -> tuple[bool, str | None]:
+        try:
+            if not self.fusion.results:
+                return False, "Fusion is empty! It has no outputs."
+            self.fusion.steps()
+        except (NotImplementedError, FusewrightError) as error:
+            return False, str(error)
+        return True, None
+
+    def repro_script_for(self, inputs: Sequence[Any] | None = None) -> str:
+        return repro_script(self.fusion, inputs)
+
+    def last_repro_script(self) -> str:
+        if not hasattr(self, "fake_inputs"):
+            raise AssertionError(
+                "fd.last_repro_script() cannot provide a repro because "
+                "fd.execute(inputs, save_repro_inputs=True) was not executed!"
+            )
+        return self.repro_script_for(self.fake_inputs)
+
+    def __repr__(self) -> str:
+        is_defined = self._executor is not None or self._fusion is not None
+        return translate_fusion(self.fusion if is_defined else Fusion())
+
+
+def _without_data(item: Any) -> Any:
+    return torch_private.fake_tensor(item) if isinstance(item, Tensor) else item

@@ -1,0 +1,193 @@
+"""Matrix products: plain, grouped and scaled. None of them promotes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeAlias
+
+from fusewright.nvfuser.datatypes import FLOAT4, Category, category
+from fusewright.nvfuser.enums import DataType
+from fusewright.nvfuser.ops.building import (
+    broadcast_axis,
+    common_axis,
+    given,
+    new_tensor,
+    op,
+    record,
+    sized_axis,
+    solid,
+    tensor_op,
+)
+from fusewright.nvfuser.record.domains import Axis, Kind
+from fusewright.nvfuser.record.statements import refuse
+from fusewright.nvfuser.record.tensor_view import TensorView
+from fusewright.nvfuser.signatures import incompatible
+
+Scaled: TypeAlias = tuple[TensorView, TensorView | None, TensorView | None]
+"""A product, its block scales and its gamma."""
+
+
+def _require_same_dtype(name: str, *operands: TensorView) -> None:
+    if len({x.data_type for x in operands}) > 1:
+        found = ", ".join(str(x.data_type) for x in operands)
+        refuse(f"{name}: expected all operands to have the same dtype, got {found}")
+
+
+def _require_contraction(name: str, a: Axis, b: Axis) -> None:
+    if {a.kind, b.kind} == {Kind.BROADCAST, Kind.ITERATION}:
+        refuse(
+            f"{name}: K should be broadcast in both operands or in neither, "
+            f"got the sizes {a.size} and {b.size}"
+        )
+
+
+@op
+def matmul(arg1: TensorView, arg2: TensorView) -> TensorView:
+    if not arg1.ndim or not arg2.ndim:
+        refuse(f"matmul: expected inputs to be at least 1D, got {arg1.ndim}D and {arg2.ndim}D")
+    _require_same_dtype("matmul", arg1, arg2)
+    _require_contraction("matmul", arg1.axes[-1], arg2.axes[max(arg2.ndim - 2, 0)])
+    rank = max(arg1.ndim, arg2.ndim, 2) - 2
+    batches = [[broadcast_axis()] * (rank - len(x.axes[:-2])) + x.axes[:-2] for x in (arg1, arg2)]
+    axes = [common_axis("matmul", pair, d) for d, pair in enumerate(zip(*batches, strict=True))]
+    axes += arg1.axes[-2:-1] + (arg2.axes[-1:] if arg2.ndim > 1 else [])
+    return tensor_op("matmul", [arg1, arg2], [*map(solid, axes)], arg1.data_type)
+
+
+@op
+def linear(arg1: TensorView, arg2: TensorView, bias: TensorView | None = None) -> TensorView:
+    if arg1.ndim < 1:
+        refuse("linear: input A must be at least 1D, got 0D")
+    if arg2.ndim < 2:
+        refuse(f"linear: input B, the weight, must be at least 2D, got {arg2.ndim}D")
+    if bias is not None and bias.ndim != arg2.ndim - 1:
+        refuse(f"linear: the bias must be {arg2.ndim - 1}D, got {bias.ndim}D")
+    _require_same_dtype("linear", arg1, arg2, *([] if bias is None else [bias]))
+    _require_contraction("linear", arg1.axes[-1], arg2.axes[-1])
+    axes = [solid(axis) for axis in (*arg2.axes[:-2], *arg1.axes[:-1], arg2.axes[-2])]
+    return tensor_op("linear", [arg1, arg2], axes, arg1.data_type, **given(bias=bias))
+
+
+def _grouped_axes(mat1: TensorView, mat2: TensorView, offsets: TensorView) -> list[Axis]:
+    if offsets.ndim != 1 or offsets.category is not Category.INTEGER:
+        refuse(f"grouped_mm: offsets must be a 1-d integer tensor, got {offsets}")
+    if (mat1.ndim, mat2.ndim) not in ((2, 2), (2, 3), (3, 2)):
+        refuse(
+            "grouped_mm: expected two 2-d operands, or one 2-d and one 3-d, "
+            f"got ranks {mat1.ndim} and {mat2.ndim}"
+        )
+    groups = offsets.axes if mat1.ndim == mat2.ndim else []
+    return [solid(axis) for axis in (*groups, mat1.axes[-2], mat2.axes[-1])]
+
+
+@op
+def grouped_mm(
+    mat1: TensorView,
+    mat2: TensorView,
+    offsets: TensorView,
+    scale1: TensorView | None = None,
+    scale2: TensorView | None = None,
+    alpha: TensorView | None = None,
+    bias: TensorView | None = None,
+    beta: TensorView | None = None,
+    dtype: DataType = DataType.BFloat16,
+    output_block_scale_size: int = 0,
+    output_block_scale_dtype: DataType = DataType.BFloat16,
+    output_gamma: bool = False,
+) -> TensorView | Scaled:
+    axes = _grouped_axes(mat1, mat2, offsets)
+    options = given(alpha=alpha, bias=bias, beta=beta) | _output_options(
+        dtype, output_block_scale_size, output_block_scale_dtype, output_gamma
+    )
+    if scale1 is None or scale2 is None:
+        if options or scale1 is not scale2:
+            raise incompatible("grouped_mm", "The scaled form needs both scale1 and scale2")
+        _require_same_dtype("grouped_mm", mat1, mat2)
+        return tensor_op("grouped_mm", [mat1, mat2, offsets], axes, mat1.data_type)
+    for scale, matrix in ((scale1, mat1), (scale2, mat2)):
+        if scale.ndim != (rank := max(matrix.ndim, len(axes))):
+            refuse(f"grouped_mm: the scale of {matrix} must have rank {rank}, got {scale}")
+    _require_scaled("grouped_mm", mat1, mat2, dtype)
+    results = _scaled_results(
+        axes, dtype, output_block_scale_size, output_block_scale_dtype, output_gamma
+    )
+    record("grouped_mm", [mat1, mat2, offsets, scale1, scale2], results, **options)
+    return results
+
+
+@op
+def scaled_mm(
+    mat1: TensorView,
+    mat2: TensorView,
+    scale1: TensorView,
+    scale2: TensorView,
+    alpha: TensorView | None = None,
+    bias: TensorView | None = None,
+    beta: TensorView | None = None,
+    dtype: DataType = DataType.BFloat16,
+    output_block_scale_size: int = 0,
+    output_block_scale_dtype: DataType = DataType.BFloat16,
+    output_gamma: bool = False,
+) -> Scaled:
+    if (mat1.ndim, mat2.ndim) != (2, 2):
+        refuse(f"scaled_mm: expected 2-d operands, got ranks {mat1.ndim} and {mat2.ndim}")
+    _require_scaled("scaled_mm", mat1, mat2, dtype)
+    if any(scale.data_type is not DataType.Float for scale in (scale1, scale2)):
+        _blackwell_only("scaled_mm with block scales")
+    if beta is not None:
+        refuse("scaled_mm: beta is not supported")
+    options = given(alpha=alpha, bias=bias) | _output_options(
+        dtype, output_block_scale_size, output_block_scale_dtype, output_gamma
+    )
+    axes = [solid(mat1.axes[0]), solid(mat2.axes[1])]
+    results = _scaled_results(
+        axes, dtype, output_block_scale_size, output_block_scale_dtype, output_gamma
+    )
+    record("scaled_mm", [mat1, mat2, scale1, scale2], results, **options)
+    return results
+
+
+def _require_scaled(name: str, mat1: TensorView, mat2: TensorView, dtype: DataType) -> None:
+    if {mat1.data_type, mat2.data_type, dtype} & FLOAT4:
+        _blackwell_only(f"{name} with fp4")
+    for data_type in (mat1.data_type, mat2.data_type, dtype):
+        if data_type is DataType.Null or category(data_type) is not Category.FLOAT:
+            refuse(f"{name}: expected floating operands and result, got {data_type}")
+
+
+def _output_options(
+    dtype: DataType, block: int, block_dtype: DataType, has_gamma: bool
+) -> dict[str, Any]:
+    return given(
+        dtype=dtype is not DataType.BFloat16 and dtype,
+        output_block_scale_size=block or None,
+        output_block_scale_dtype=block_dtype is not DataType.BFloat16 and block_dtype,
+        output_gamma=has_gamma,
+    )
+
+
+def _scaled_results(
+    axes: list[Axis], dtype: DataType, block: int, block_dtype: DataType, has_gamma: bool
+) -> Scaled:
+    if block < 0:
+        refuse(f"output_block_scale_size cannot be negative, got {block}")
+    product, scales = new_tensor(axes, dtype), None
+    if block:
+        columns = axes[-1].static_size
+        blocks = sized_axis(None if columns is None else -(-columns // block))
+        scales = new_tensor([*axes[:-1], blocks], block_dtype)
+    return product, scales, new_tensor([], DataType.Float) if has_gamma else None
+
+
+def _blackwell_only(feature: str) -> NoReturn:
+    raise NotImplementedError(f"{feature} is not implemented: it is Blackwell-only")
+
+
+def _blackwell_op(name: str) -> Callable[..., NoReturn]:
+    return lambda *_, **__: _blackwell_only(name)
+
+
+cutlass_nvfp4_grouped_mm = _blackwell_op("cutlass_nvfp4_grouped_mm")
+nv_block_quantize = _blackwell_op("nv_block_quantize")
+nv_grouped_block_quantize = _blackwell_op("nv_grouped_block_quantize")
+preprocess_grouped_matmul_input_sf = _blackwell_op("preprocess_grouped_matmul_input_sf")

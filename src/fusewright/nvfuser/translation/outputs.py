@@ -1,0 +1,104 @@
+"""The graph's outputs, with nvFuser's layouts, and its writes into inputs."""
+
+from __future__ import annotations
+
+from fusewright.errors import InputError
+from fusewright.ir.graph import Mutation, Value
+from fusewright.ir.layout import Shape, dense_strides
+from fusewright.nvfuser.datatypes import FLOAT4
+from fusewright.nvfuser.record.axis_maps import source_dims
+from fusewright.nvfuser.record.domains import Kind
+from fusewright.nvfuser.record.statements import Expr
+from fusewright.nvfuser.record.tensor_view import TensorView, outermost_first
+from fusewright.nvfuser.translation import minifloats
+from fusewright.nvfuser.translation.inputs import is_cpu_scalar
+from fusewright.nvfuser.translation.parts import is_native, join
+from fusewright.nvfuser.translation.translator import Translator
+
+_VIEWS = frozenset({"broadcast", "expand", "permute", "reshape", "select", "slice", "squeeze"})
+
+
+def memory_order(t: Translator, expr: Expr, result: TensorView) -> tuple[int, ...]:
+    """The order of `result` in memory: that of the operand that spans the most of its axes."""
+    if expr.name == "stride_order":
+        return outermost_first(expr.keywords["stride_order"])
+    best: list[int] = []
+    for operand in expr.operands:
+        if isinstance(operand, TensorView) and (sources := source_dims(expr, operand)):
+            kept = zip(sources, result.domains.logical, strict=True)
+            sources = [source for source, axis in kept if not axis.is_reduction()]
+            spanned = (dim for dim in t.orders[operand] if not operand.axes[dim].is_broadcast)
+            best = max(best, [sources.index(dim) for dim in spanned if dim in sources], key=len)
+    placed = iter(best)
+    return tuple(next(placed) if dim in best else dim for dim in range(result.ndim))
+
+
+def add_outputs(t: Translator) -> tuple[tuple[Value, ...], tuple[Mutation, ...]]:
+    writes = {alias: value for value, alias in t.fusion.results if alias is not None}
+    mutations = [_mutation(t, target, value) for target, value in writes.items()]
+    written = {mutation.value for mutation in mutations}
+    outputs = {value: m.value for value, m in zip(writes.values(), mutations, strict=True)}
+    for tensor in t.fusion.returned:
+        if tensor not in outputs:
+            view = _view_of_input(t, tensor)
+            # The graph would take a value that is also written for the updated input.
+            outputs[tensor] = _new_tensor(t, tensor) if view is None or view in written else view
+    return tuple(outputs[tensor] for tensor in t.fusion.returned), tuple(mutations)
+
+
+def _view_of_input(t: Translator, tensor: TensorView) -> Value | None:
+    base = tensor
+    while base.producer is not None and base.producer.name in _VIEWS:
+        base = base.producer.arguments[0]
+    if base.producer is not None or base not in t.whole:
+        return None
+    return t.joined(tensor) if base is tensor or is_native(tensor.data_type) else None
+
+
+def _new_tensor(t: Translator, tensor: TensorView) -> Value:
+    _require_device_work(t, tensor)
+    parts, order = t.parts(tensor), t.orders[tensor]
+    if tensor.data_type in FLOAT4:
+        if not order or not t.sizes.equal(parts[0].shape[order[-1]] % 2, 0):
+            raise InputError(f"{tensor} cannot be packed: its fastest axis must have an even size")
+        parts = (minifloats.pack_nibbles(parts[0], order[-1]),)
+    return join(parts, tensor.data_type, _strides(tensor, parts[0].shape, order))
+
+
+def _strides(tensor: TensorView, shape: Shape, order: tuple[int, ...]) -> Shape:
+    expanded = [axis.kind is Kind.EXPANDED for axis in tensor.axes]
+    held = [1 if flag else size for flag, size in zip(expanded, shape, strict=True)]
+    strides = zip(expanded, dense_strides(held, order), strict=True)
+    return tuple(0 if flag else stride for flag, stride in strides)
+
+
+def _mutation(t: Translator, target: TensorView, value: TensorView) -> Mutation:
+    position = next(n for n, x in enumerate(t.fusion.parameters) if x is target)
+    held, actual = t.inputs[position], t.arguments[position]
+    places = zip(actual.shape, actual.stride(), strict=True)
+    if actual.numel() and any(size > 1 and stride == 0 for size, stride in places):
+        raise InputError(f"Input {position}, {target}, is expanded, so it cannot be written into")
+    if held.device != t.device or target.data_type in FLOAT4:
+        raise InputError(f"Input {position}, {target}, cannot be written into on {t.device}")
+    t.source = None
+    for dim in range(target.ndim):
+        if not t.stretches((value, dim)):
+            t.matched([(target, dim), (value, dim)])
+    return Mutation(held, join(t.parts(value, target.data_type, held.shape), target.data_type))
+
+
+def _require_device_work(t: Translator, tensor: TensorView) -> None:
+    """On a GPU, nvFuser refuses an output that only CPU scalars go into."""
+    if t.device.type == "cpu" or not any(map(is_cpu_scalar, t.fusion.parameters)):
+        return
+    exprs = [step for step in t.fusion.steps([tensor]) if isinstance(step, Expr)]
+    read = [x for expr in exprs for x in expr.operands if isinstance(x, TensorView)]
+    roots = [
+        x for x in read if not x.producer or not any(y.is_tensor() for y in x.producer.operands)
+    ]
+    if tensor.ndim == 0 and roots and all(map(is_cpu_scalar, roots)):
+        raise InputError(
+            f"KernelExecutor does not support the Fusion provided. {tensor.name} is computed from "
+            f"CPU scalar tensors alone, but the fusion runs on {t.device}",
+            hint='pass device="cpu" to execute',
+        )

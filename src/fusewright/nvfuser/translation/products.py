@@ -1,0 +1,191 @@
+"""Rules for matrix products."""
+
+from __future__ import annotations
+
+import torch
+
+from fusewright import ops
+from fusewright.ir.graph import TensorType, Value
+from fusewright.ir.symbolic import Int, ceil_divide, product
+from fusewright.nvfuser.datatypes import FLOAT8, TORCH_DTYPES
+from fusewright.nvfuser.enums import DataType
+from fusewright.nvfuser.record.tensor_view import TensorView
+from fusewright.nvfuser.translation import library
+from fusewright.nvfuser.translation.parts import Parts, call, convert, split
+from fusewright.nvfuser.translation.translator import Translator, resized, rule, stretch
+from fusewright.ops import elementwise as e
+from fusewright.ops.movement import replace_at
+
+
+def _with_size(x: Value, dim: int, size: Int) -> Value:
+    return resized(x, replace_at(x.shape, dim % x.rank, size))
+
+
+def _transposed(x: Value) -> Value:
+    return ops.permute(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
+
+
+@rule("matmul")
+def _matmul(t: Translator, arg1: TensorView, arg2: TensorView) -> Parts:
+    inner = max(arg2.ndim - 2, 0)
+    k = t.matched([(arg1, arg1.ndim - 1), (arg2, inner)])
+    a, b = _with_size(t.joined(arg1), -1, k), _with_size(t.joined(arg2), inner, k)
+    rank = max(a.rank, b.rank, 2)
+    batch = [
+        t.common_size([(x, x.ndim + dim) for x in (arg1, arg2) if x.ndim + dim >= 0])
+        for dim in range(-rank, -2)
+    ]
+    shape = [*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.rank > 1 else ())]
+    a = a if a.rank > 1 else ops.unsqueeze(a, [0])
+    b = b if b.rank > 1 else ops.unsqueeze(b, [1])
+    if a.rank > b.rank == 2:  # One large product is faster than a batch of them.
+        result = ops.linear(a, _transposed(b))
+    else:
+        result = ops.matmul(*(stretch(x, [*batch, *x.shape[-2:]]) for x in (a, b)))
+    return split(ops.reshape(result, shape), arg1.data_type)
+
+
+@rule("linear")
+def _linear(
+    t: Translator, arg1: TensorView, arg2: TensorView, bias: TensorView | None = None
+) -> Parts:
+    k = t.matched([(arg1, arg1.ndim - 1), (arg2, arg2.ndim - 1)])
+    x, weight = (_with_size(t.joined(arg), -1, k) for arg in (arg1, arg2))
+    *devices, columns = weight.shape[:-1]
+    shape = [*devices, *x.shape[:-1], columns]
+    offset = None
+    if bias is not None:
+        for dim in range(bias.ndim):
+            if t.size((bias, dim)) != 1 and not t.sizes.equal(
+                t.size((bias, dim)), weight.shape[dim]
+            ):
+                _refuse_bias(t, bias, shape)
+        offset = stretch(t.joined(bias), weight.shape[:-1])
+    if not devices:
+        return split(ops.linear(x, weight, offset), arg1.data_type)
+    rows = stretch(ops.reshape(x, [product(x.shape[:-1]), k]), [*devices, product(x.shape[:-1]), k])
+    parts = split(ops.matmul(rows, _transposed(weight)), arg1.data_type)
+    if bias is not None:
+        offsets = (ops.unsqueeze(y, [len(devices)]) for y in t.parts(bias, shape=weight.shape[:-1]))
+        parts = tuple(a + b for a, b in zip(parts, offsets, strict=True))
+    return tuple(ops.reshape(part, shape) for part in parts)
+
+
+def _refuse_bias(t: Translator, bias: TensorView, shape: list[Int]) -> None:
+    found, result = ([t.sizes.actual(size) for size in sizes] for sizes in (t.shape(bias), shape))
+    problem = f"linear: the bias {bias.name} of sizes {found} does not fit the result, {result}."
+    try:  # nvFuser leaves this check to PyTorch, so its users know PyTorch's words for it.
+        torch.zeros((), device="cpu").expand(found).expand(result)
+    except RuntimeError as error:
+        problem += f" {error}"
+    t.fail(problem)
+
+
+@rule("grouped_mm")
+def _grouped_mm(
+    t: Translator,
+    mat1: TensorView,
+    mat2: TensorView,
+    offsets: TensorView,
+    *scales: TensorView,
+    dtype: DataType = DataType.BFloat16,
+    output_block_scale_size: int = 0,
+    output_block_scale_dtype: DataType = DataType.BFloat16,
+    output_gamma: bool = False,
+    **unsupported: TensorView,
+) -> Parts | list[Parts | None]:
+    if unsupported:
+        t.fail(f"grouped_mm: {' and '.join(unsupported)} are not supported yet")
+    t.matched([(mat1, mat1.ndim - 1), (mat2, mat2.ndim - 2)])
+    groups = t.matched([(offsets, 0), *((x, 0) for x in (mat1, mat2) if x.ndim == 3)])
+    rows, columns = t.shape(mat1)[-2], t.shape(mat2)[-1]
+    shape = (groups, rows, columns) if mat1.ndim == mat2.ndim else (rows, columns)
+    operands = [t.joined(x) for x in (mat1, mat2, offsets)]
+    if not scales:
+        (plain,) = call(library.grouped_mm, operands, [operands[0].type.with_shape(shape)])
+        return split(plain, mat1.data_type)
+    is_scaled = dtype in FLOAT8 and (output_block_scale_size or output_gamma)
+    working = DataType.Float if dtype in FLOAT8 else dtype
+    for scale, matrix, last in zip(scales, (mat1, mat2), ((rows, 1), (1, columns)), strict=True):
+        expected = (groups, *last) if 3 in (matrix.ndim, len(shape)) else last
+        operands.append(_scale(t, scale, expected))
+    result = TensorType(shape, TORCH_DTYPES[working], t.device)
+    (exact,) = call(library.scaled_grouped_mm, [*operands, result.dtype], [result])
+    limit = torch.finfo(TORCH_DTYPES[dtype]).max if is_scaled else None
+    scaled, blocks, gamma = _output_scales(
+        t, exact, limit, output_block_scale_size, output_block_scale_dtype, output_gamma
+    )
+    return [convert((scaled,), working, dtype), blocks, gamma]
+
+
+def _scale(t: Translator, scale: TensorView, shape: tuple[Int, ...]) -> Value:
+    """A scale as float32 in the given shape."""
+    found = t.shape(scale)
+    pairs = zip(reversed(found), reversed(shape), strict=False)
+    if len(found) > len(shape) or not all(a == 1 or t.sizes.equal(a, b) for a, b in pairs):
+        expected, got = ([t.sizes.actual(size) for size in sizes] for sizes in (shape, found))
+        t.fail(
+            f"{t.expr.name}: expected the scale {scale.name} to have sizes {expected}, got {got}"
+        )
+    return t.parts(scale, DataType.Float, shape)[0]
+
+
+def _output_scales(
+    t: Translator, x: Value, limit: float | None, block: int, block_type: DataType, has_gamma: bool
+) -> tuple[Value, Parts | None, Parts | None]:
+    """Factor `x` as `result * block scale * gamma`, the largest magnitudes going to `limit`.
+
+    With no `limit` the result needs no scaling, and the factors are 1.
+    """
+    last, count = x.rank - 1, ceil_divide(x.shape[-1], block or 1)
+    if limit is None:
+        ones = t.filled(1, block_type, [*x.shape[:-1], t.extent(count)]) if block else None
+        return x, ones, t.filled(1, DataType.Float, ()) if has_gamma else None
+
+    def factor(largest: Value) -> Value:
+        return ops.where(e.gt(largest, 0), largest / limit, 1)
+
+    gamma = blocks = None
+    if has_gamma:
+        gamma = (factor(ops.reduce("max", e.abs(x), range(x.rank))),)
+        x = x / gamma[0]
+    if block:
+        after = replace_at([0] * x.rank, last, count * block - x.shape[-1])
+        tiled = ops.reshape(ops.pad(x, [0] * x.rank, after), [*x.shape[:-1], count, block])
+        blocks = convert(
+            (factor(ops.reduce("max", e.abs(tiled), [x.rank])),), DataType.Float, block_type
+        )
+        (held,) = convert(blocks, block_type, DataType.Float)
+        tiled = tiled / ops.unsqueeze(ops.where(e.gt(held, 0), held, 1), [x.rank])
+        x = resized(ops.reshape(tiled, [*x.shape[:-1], count * block]), x.shape)
+        blocks = (_with_size(blocks[0], last, t.extent(count)),)
+    return e.maximum(e.minimum(x, limit), -limit), blocks, gamma
+
+
+@rule("scaled_mm")
+def _scaled_mm(
+    t: Translator,
+    mat1: TensorView,
+    mat2: TensorView,
+    scale1: TensorView,
+    scale2: TensorView,
+    alpha: TensorView | None = None,
+    bias: TensorView | None = None,
+    dtype: DataType = DataType.BFloat16,
+    **outputs: object,
+) -> list[Parts | None]:
+    if outputs.get("output_block_scale_size") or outputs.get("output_gamma"):
+        raise NotImplementedError("scaled_mm: output block scales and gamma are not supported")
+    t.matched([(mat1, 1), (mat2, 0)])
+    rows, columns = t.shape(mat1)[0], t.shape(mat2)[1]
+    is_per_tensor = all(product(t.shape(scale)) == 1 for scale in (scale1, scale2))
+    first = _scale(t, scale1, (1, 1) if is_per_tensor else (rows, 1))
+    second = _scale(t, scale2, (1, 1) if is_per_tensor else (1, columns))
+    if alpha is not None:
+        first = first * _scale(t, alpha, (1, 1))
+    if bias is not None:
+        t.matched([(mat2, 1), (bias, bias.ndim - 1)])
+    result = TensorType((rows, columns), TORCH_DTYPES[dtype], t.device)
+    offset = None if bias is None else t.joined(bias)
+    arguments = [t.joined(mat1), t.joined(mat2), first, second, offset, result.dtype]
+    return [split(call(library.scaled_mm, arguments, [result])[0], dtype), None, None]

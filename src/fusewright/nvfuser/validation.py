@@ -1,0 +1,124 @@
+"""Comparing a fusion's results with references, or with the fusion run op by op in PyTorch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewright.errors import FusewrightError
+from fusewright.ir.symbolic import hint, product
+from fusewright.nvfuser.datatypes import NARROW_FLOATS, TORCH_DTYPES, Category, real_type
+from fusewright.nvfuser.enums import DataType
+from fusewright.nvfuser.record.fusion import Fusion
+from fusewright.nvfuser.record.statements import Expr, Val
+from fusewright.nvfuser.record.tensor_view import TensorView
+from fusewright.nvfuser.translation import specialize
+from fusewright.nvfuser.translation.inputs import Device, choose_device, plain_arguments
+from fusewright.ops import run_reference
+from fusewright.ops.boundary import with_strides
+
+_FLOAT_TOLERANCE = 2e-6
+_HALF_TOLERANCE = 4e-3
+_LONGEST_FLOAT_TOLERANCE = 7e-3
+_SUMMING = ("sum", "prod", "welford", "cumsum", "cumprod", "matmul", "linear", "grouped_mm")
+
+
+class ValidationError(FusewrightError):
+    """A result differs from its reference."""
+
+
+def reference_outputs(fusion: Fusion, inputs: Sequence[Any], device: Device = None) -> list[Tensor]:
+    """What `execute` should return. The inputs and the generators are left as they were."""
+    arguments = plain_arguments(fusion, inputs)
+    chosen = choose_device(fusion, arguments, device)
+    graph = specialize(fusion, arguments, chosen).graph
+    written = {mutation.target for mutation in graph.mutations}
+    gpus = [chosen.index] if chosen.type == "cuda" else []
+    with torch.no_grad(), torch.random.fork_rng(gpus):
+        pairs = zip(graph.inputs, arguments, strict=True)
+        copies = [with_strides(x, x.stride(), copy=True) if v in written else x for v, x in pairs]
+        return run_reference(graph, copies)
+
+
+def get_val_tolerances(
+    fusion: Fusion, args: Sequence[Any], device: Device = None
+) -> list[tuple[float, float]]:
+    """The absolute and the relative tolerance of each returned output."""
+    arguments = plain_arguments(fusion, args)
+    tensors = specialize(fusion, arguments, choose_device(fusion, arguments, device)).tensors
+    terms: dict[Val, int] = {}
+    roughest: dict[Val, float] = {}
+    for step in fusion.steps():
+        if not isinstance(step, Expr):
+            continue
+        count = max((terms.get(x, 1) for x in step.operands), default=1)
+        if step.name in (*_SUMMING, "scaled_mm"):
+            shape = tensors[step.arguments[0]][0].shape
+            dims = step.keywords.get("dims", [step.keywords.get("dim", -1)])
+            count *= max(hint(product(shape[dim] for dim in dims)), 1)
+        inherited = max((roughest.get(x, 0) for x in step.operands), default=0)
+        for result in step.outputs():
+            terms[result] = count
+            own = _base_tolerance(result) if isinstance(result, TensorView) else 0
+            roughest[result] = max(own, inherited)
+    tolerances = []
+    for output in fusion.returned:
+        base = roughest.get(output, 0) if output.category >= Category.FLOAT else 0
+        # Rounding errors of independent terms grow as the root of their number.
+        limit = max(_LONGEST_FLOAT_TOLERANCE, 64 * base)
+        absolute = min(base * terms.get(output, 1) ** 0.6, limit)
+        tolerances.append((absolute, max(base, absolute / 100)))
+    return tolerances
+
+
+def _base_tolerance(tensor: TensorView) -> float:
+    data_type = real_type(tensor.data_type)
+    if data_type in NARROW_FLOATS:
+        is_packed = data_type is DataType.Float4_e2m1fn
+        return 0 if is_packed else max(_HALF_TOLERANCE, torch.finfo(TORCH_DTYPES[data_type]).eps)
+    return {DataType.Float: _FLOAT_TOLERANCE, DataType.Double: 1e-10}.get(data_type, 0)
+
+
+def compare_outputs(
+    outputs: Sequence[Tensor], expected: Sequence[Tensor], tolerances: Sequence[tuple[float, float]]
+) -> None:
+    if not len(outputs) == len(expected) == len(tolerances):
+        raise ValidationError(f"Expected {len(expected)} outputs, but got {len(outputs)}")
+    for position, (found, wanted) in enumerate(zip(outputs, expected, strict=True)):
+        problem = _difference(
+            found, torch.as_tensor(wanted).to(found.device), *tolerances[position]
+        )
+        if problem is not None:
+            raise ValidationError(f"Validation error in output {position}: {problem}")
+
+
+def _difference(found: Tensor, wanted: Tensor, absolute: float, relative: float) -> str | None:
+    if found.shape != wanted.shape:
+        return f"expected the sizes {list(wanted.shape)}, got {list(found.shape)}"
+    if found.dtype in (torch.uint64, torch.float4_e2m1fn_x2):
+        found, wanted = (x.contiguous().flatten().view(torch.uint8) for x in (found, wanted))
+    if not (found.is_floating_point() or found.is_complex()):
+        count = int((found != wanted).sum())
+        return f"{count} of {found.numel()} elements differ" if count else None
+    wide = torch.complex128 if found.is_complex() or wanted.is_complex() else torch.float64
+    found, wanted = found.detach().to(wide), wanted.detach().to(wide)
+    wrong = ~torch.isclose(found, wanted, relative, absolute, equal_nan=True)
+    if not wrong.any():
+        return None
+    largest = float((found - wanted)[wrong].abs().nan_to_num(math.inf, math.inf).max())
+    return (
+        f"{int(wrong.sum())} of {found.numel()} elements differ, by up to {largest:g}; "
+        f"the tolerances are {absolute:g} absolute and {relative:g} relative"
+    )
+
+
+def validate_with_auto_inferred_outputs(
+    fusion: Fusion, fusion_outputs: Sequence[Tensor], args: Sequence[Any]
+) -> None:
+    device = fusion_outputs[0].device if fusion_outputs else None
+    expected = reference_outputs(fusion, args, device)
+    compare_outputs(fusion_outputs, expected, get_val_tolerances(fusion, args, device))
