@@ -42,6 +42,12 @@ class Imported:
             outputs.insert(position, constant)
         return outputs
 
+    def outputs_before(self, position: int | None) -> int:
+        """How many outputs of `graph` come before a position among the results."""
+        if position is None:
+            return len(self.graph.outputs)
+        return position - sum(constant < position for constant in self.constants)
+
 
 def import_graph(module: fx.GraphModule, *, saved_from: int | None = None) -> Imported:
     """Translate a graph whose nodes carry fake tensors, as AOTAutograd and `make_fx` give it.
@@ -137,6 +143,8 @@ class _Importer:
         lowering = LOWERINGS.get(name_of(node))
         if lowering is None:
             raise Unsupported("the op has no lowering")
+        if any(_is_tensor(x) and x.meta["val"].is_neg() for x in node.all_input_nodes):
+            raise Unsupported("an operand is negated lazily, which its memory does not show")
         example = node.meta["val"]
         examples = example if isinstance(example, list | tuple) else [example]
         types = tuple(self.builder.type_of(x) if isinstance(x, Tensor) else None for x in examples)

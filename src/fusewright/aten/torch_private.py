@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import sympy
@@ -12,6 +13,7 @@ import torch
 from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
 from torch.utils._sympy import functions as size_functions
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -67,6 +69,84 @@ def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
     """Tell AOTAutograd to pass the arguments as one list, which `function` may empty."""
     function._boxed_call = True  # type: ignore[attr-defined]
     return function
+
+
+@dataclass(frozen=True)
+class ForwardFacts:
+    """What AOTAutograd knows of the forward or inference graph that it is handing over."""
+
+    returned: int
+    """How many results go to the caller. The rest are saved for the backward pass."""
+    static_inputs: frozenset[int]
+    """The parameters and buffers, whose addresses seldom change."""
+    needs_wrapper: bool
+    """Whether AOTAutograd has work to do around each call, beyond turning autograd off."""
+
+
+def forward_facts() -> ForwardFacts:
+    """For use inside the forward or inference compiler."""
+    meta: Any = torch._guards.TracingContext.get().fw_metadata
+    # We never overwrite a saved tensor, and PyTorch refuses `retain_graph` to those who might.
+    meta.bw_donated_idxs = []
+    needs_wrapper = (
+        any(info.mutates_data or info.mutates_metadata for info in meta.input_info)
+        or meta.num_outputs_aliased
+        or meta.num_forward != meta.num_outputs
+        or meta.dynamic_outputs
+        or meta.tokens
+        or meta.grad_enabled_mutation is not None
+        or torch._C._is_any_autocast_enabled()
+    )
+    returned = meta.num_forward + len(meta.tokens)
+    return ForwardFacts(returned, frozenset(meta.static_input_indices), bool(needs_wrapper))
+
+
+def is_plain_tensor(x: object) -> bool:
+    """Whether `x` is a tensor that AOTAutograd passes on as it is, unlike a subclass."""
+    return type(x) in (torch.Tensor, torch.nn.Parameter, torch._subclasses.FakeTensor)
+
+
+def recompile_reason() -> str | None:
+    """The guard whose failure made Dynamo compile the current frame again."""
+    from torch._dynamo.utils import get_metrics_context
+
+    reason = getattr(get_metrics_context(), "_metrics", {}).get("recompile_reason")
+    return str(reason).strip().splitlines()[0] if reason else None
+
+
+def frame_name() -> str:
+    """The function that Dynamo is compiling."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    try:
+        code = InstructionTranslator.current_tx().f_code
+    except AttributeError:  # The backend was called without Dynamo.
+        return "a graph"
+    return f"{code.co_qualname} ({code.co_filename}:{code.co_firstlineno})"
+
+
+def without_recompile_limit() -> contextlib.AbstractContextManager[Any]:
+    """At its limit Dynamo runs a function eagerly, which a report must not mistake for nothing."""
+    from torch._dynamo import config
+
+    patch: contextlib.AbstractContextManager[Any] = config.patch(
+        recompile_limit=2**30, accumulated_recompile_limit=2**30
+    )
+    return patch
+
+
+def leaves(nested: object) -> list[Any]:
+    return tree_leaves(nested)
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    return int(torch._C._storage_Use_Count(storage._cdata))
+
+
+def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """`copy_` for each pair, in few launches."""
+    if targets:
+        torch._foreach_copy_(targets, sources)
 
 
 def stock_decompositions(operators: Sequence[OpOverload]) -> dict[Any, Callable[..., Any]]:

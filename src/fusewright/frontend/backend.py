@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,24 +11,72 @@ from torch import fx
 
 from fusewright.aten import random, torch_private
 from fusewright.aten.decompositions import decompositions
-from fusewright.aten.importer import import_graph
+from fusewright.frontend.compiled import Boxed, CompiledGraph, Observer
+from fusewright.frontend.settings import Settings, settings_for
+
+logger = logging.getLogger("fusewright")
 
 
-def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    def compile_aten(aten: fx.GraphModule, _: Sequence[Any]) -> Callable[[list[Any]], Any]:
-        from fusewright.runtime.driver import compile_graph
+def backend(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, object] | None = None,
+) -> Callable[..., Any]:
+    """What `torch.compile(..., backend="fusewright")` calls with each graph that it captures."""
+    return compile_module(module, inputs, settings_for(mode, options))
 
-        imported = import_graph(aten)
-        plan = compile_graph(imported.graph)
-        return torch_private.boxed(lambda arguments: imported.results(plan.run(*arguments)))
 
+def compile_module(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    settings: Settings,
+    observer: Observer | None = None,
+) -> Callable[..., Any]:
+    """`observer` is shown each plan and its arguments before it runs."""
+    name = torch_private.frame_name()
+    if reason := torch_private.recompile_reason():
+        logger.info("compiling %s again: %s", name, reason)
     training = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
-    return torch_private.aot_compile(
+    unwrapped: list[Callable[..., Any]] = []
+
+    def inference(graph: fx.GraphModule, arguments: Sequence[Any]) -> Boxed:
+        facts = torch_private.forward_facts()
+        compiled = CompiledGraph(graph, name, settings, observer, facts.static_inputs)
+        as_given = len(arguments) == len(inputs) and all(map(_is_plain, inputs))
+        if as_given and not training and not facts.needs_wrapper:
+            unwrapped.append(compiled.as_function())
+        return torch_private.boxed(compiled.as_boxed())
+
+    def forward(graph: fx.GraphModule, _: Sequence[Any]) -> Boxed:
+        facts = torch_private.forward_facts()
+        label = f"the forward pass of {name}"
+        compiled = CompiledGraph(
+            graph, label, settings, observer, facts.static_inputs, facts.returned
+        )
+        return torch_private.boxed(compiled.as_boxed())
+
+    def backward(graph: fx.GraphModule, _: Sequence[Any]) -> Boxed:
+        placeholders = graph.graph.find_nodes(op="placeholder")
+        saved = frozenset(
+            i for i, x in enumerate(placeholders) if not x.name.startswith("tangents")
+        )
+        compiled = CompiledGraph(graph, f"the backward pass of {name}", settings, observer, saved)
+        # Dynamo keeps itself out of the forward call, but autograd makes this one.
+        return torch_private.boxed(torch.compiler.disable(compiled.as_boxed()))
+
+    wrapped = torch_private.aot_compile(
         module,
         inputs,
-        inference=compile_aten,
-        forward=compile_aten,
-        backward=compile_aten,
-        decompositions=decompositions(training=training),
+        inference=inference,
+        forward=forward,
+        backward=backward,
+        decompositions=decompositions(training=training, fuse_random=settings.fuse_random),
         prepare_joint=random.keep_keys,
     )
+    return unwrapped[0] if unwrapped else wrapped
+
+
+def _is_plain(argument: object) -> bool:
+    return isinstance(argument, int | torch.SymInt) or torch_private.is_plain_tensor(argument)

@@ -1,0 +1,143 @@
+"""A report of what runs: generated kernels, library calls and fallbacks."""
+
+from __future__ import annotations
+
+import io
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fusewright import ops
+from fusewright.ir.graph import HOST, Node, Source
+from fusewright.runtime.plan import Description, KernelDescription
+
+_TABLE_WIDTH = 110
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    ops: list[str]
+    """The primitives that the kernel computes, in program order."""
+    schedule: str = field(repr=False)
+    source: str = field(repr=False)
+    """The CUDA C++ or LLVM IR."""
+    bytes_moved: int
+    launches: int
+    locations: list[Source] = field(repr=False)
+    """The user's lines, each with the op that the front end saw there."""
+    refusals: list[str] = field(repr=False)
+    """Why its neighbours were not fused into it."""
+
+
+@dataclass(frozen=True)
+class CallReport:
+    op: str
+    reason: str
+    """Why PyTorch runs it."""
+    location: Source | None
+
+
+@dataclass
+class Report:
+    """Each list is in the order of execution, with an entry each time that something runs."""
+
+    kernels: list[KernelReport] = field(default_factory=list)
+    library_calls: list[CallReport] = field(default_factory=list)
+    """Work that belongs in a library, such as matrix products."""
+    fallbacks: list[CallReport] = field(default_factory=list)
+    """Work that a kernel could do, but that PyTorch runs."""
+
+    def add(self, description: Description) -> None:
+        """Append one run of a plan."""
+        self.kernels += map(_kernel_report, description.kernels)
+        for node in description.calls:
+            if all(value.device == HOST for value in (*node.operands, *node.results)):
+                continue  # Arithmetic on Python numbers.
+            reason = _fallback_reason(node)
+            calls = self.library_calls if reason is None else self.fallbacks
+            calls.append(CallReport(node.op.name, reason or "it belongs in a library", node.source))
+
+    def __str__(self) -> str:
+        from rich.console import Console
+
+        kernels = Counter(
+            (_tally(k.ops), f"{k.bytes_moved:,}", _places(k.locations)) for k in self.kernels
+        )
+        libraries = Counter((call.op,) for call in self.library_calls)
+        fallbacks = Counter((c.op, c.reason, _places([c.location])) for c in self.fallbacks)
+        text = io.StringIO()
+        console = Console(
+            file=text,
+            width=_TABLE_WIDTH,
+            color_system=None,
+            markup=False,
+            emoji=False,
+            force_jupyter=False,
+        )
+        console.print(
+            f"kernels: {len(self.kernels)}, moving {sum(k.bytes_moved for k in self.kernels):,} "
+            f"bytes; library calls: {len(self.library_calls)}; fallbacks: {len(self.fallbacks)}"
+        )
+        for headings, rows in (
+            (("Kernel", "Bytes", "From"), kernels),
+            (("Library call",), libraries),
+            (("Fallback", "Reason", "From"), fallbacks),
+        ):
+            if rows:
+                console.print(_table(headings, [(f"{n}", *row) for row, n in rows.items()]))
+        return "\n".join(line.rstrip() for line in text.getvalue().rstrip().splitlines())
+
+    __repr__ = __str__
+
+
+def _fallback_reason(node: Node) -> str | None:
+    if isinstance(node.op, ops.LibraryCall):
+        return node.op.fallback_reason
+    return (
+        None
+        if isinstance(node.op, ops.Materialize)
+        else f"kernels do not handle {node.results[0].type}"
+    )
+
+
+def _kernel_report(kernel: KernelDescription) -> KernelReport:
+    nodes = sorted(kernel.nodes, key=lambda node: node.serial)
+    return KernelReport(
+        [node.op.name for node in nodes],
+        kernel.schedule,
+        kernel.source,
+        kernel.bytes_moved,
+        kernel.launches,
+        list(dict.fromkeys(node.source for node in nodes if node.source is not None)),
+        list(kernel.refusals),
+    )
+
+
+def _tally(names: Iterable[str]) -> str:
+    return ", ".join(name if n == 1 else f"{n} {name}" for name, n in Counter(names).items())
+
+
+def _places(locations: Sequence[Source | None]) -> str:
+    """The lines in each file, such as `model.py:12-19`."""
+    lines: dict[str, list[int]] = {}
+    for location in locations:
+        if location is not None and location.line:
+            lines.setdefault(location.file.replace("\\", "/").rpartition("/")[2], []).append(
+                location.line
+            )
+    spans = {file: sorted({min(found), max(found)}) for file, found in lines.items()}
+    return " ".join(f"{file}:{'-'.join(map(str, span))}" for file, span in spans.items())
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Any:
+    from rich import box
+    from rich.table import Table
+
+    table = Table(box=box.ASCII2)
+    for heading in ("Runs", *headings):
+        is_number = heading in ("Runs", "Bytes")
+        table.add_column(heading, justify="right" if is_number else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    return table

@@ -1,0 +1,119 @@
+"""One ATen graph, from its first call on."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from torch import fx
+
+from fusewright.aten import torch_private
+from fusewright.aten.importer import import_graph
+from fusewright.errors import CompilerError, InputError
+from fusewright.frontend.cuda_graphs import replayer_for
+from fusewright.frontend.repro import write_repro
+from fusewright.frontend.settings import Settings
+from fusewright.ir.graph import Graph
+from fusewright.ops import LibraryCall
+from fusewright.runtime.driver import compile_graph
+from fusewright.runtime.plan import Plan
+
+logger = logging.getLogger("fusewright")
+
+Boxed = Callable[[list[Any]], list[Any]]
+Observer = Callable[[Plan, Sequence[Any]], None]
+
+
+class CompiledGraph:
+    """Compiles at its first call.
+
+    By then Dynamo has returned, so it can neither disguise a failure as its own error nor
+    answer it by running the function eagerly.
+    """
+
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        name: str,
+        settings: Settings,
+        observer: Observer | None,
+        static_inputs: frozenset[int],
+        saved_from: int | None = None,
+    ) -> None:
+        self._module = module
+        self._name = name
+        self._settings = settings
+        self._observer = observer
+        self._static_inputs = static_inputs
+        self._saved_from = saved_from
+        self._lock = threading.Lock()
+        self._is_compiled = False
+        self._run: Boxed = self._first_call
+
+    def as_function(self) -> Callable[..., list[Any]]:
+        def call(*arguments: Any) -> list[Any]:
+            try:
+                return self._run([*arguments])
+            except CompilerError as fault:  # A kernel is compiled when a size first needs it.
+                self._fail(fault)
+
+        return call
+
+    def as_boxed(self) -> Boxed:
+        """Empties its list, so that a backward pass frees each activation once it has been read."""
+
+        def call(arguments: list[Any]) -> list[Any]:
+            try:
+                return self._run(arguments)
+            except CompilerError as fault:
+                self._fail(fault)
+
+        return call
+
+    def _first_call(self, arguments: list[Any]) -> list[Any]:
+        with self._lock, torch_private.real_tensors():
+            if not self._is_compiled:
+                start = time.perf_counter()
+                try:
+                    self._run = self._compile()
+                except (InputError, CompilerError):
+                    raise
+                except Exception as fault:
+                    raise CompilerError(f"{type(fault).__name__}: {fault}") from fault
+                self._is_compiled = True
+                logger.info("compiled %s in %.2f s", self._name, time.perf_counter() - start)
+        return self._run(arguments)
+
+    def _compile(self) -> Boxed:
+        imported = import_graph(self._module, saved_from=self._saved_from)
+        _log_fallbacks(imported.graph)
+        plan, observer = compile_graph(imported.graph), self._observer
+        replayer = None
+        if self._settings.cuda_graphs:
+            returned = imported.outputs_before(self._saved_from)
+            replayer = replayer_for(plan, self._name, self._static_inputs, returned)
+        run = replayer or plan.run_boxed
+        if observer is None and not imported.constants:
+            return run
+
+        def call(arguments: list[Any]) -> list[Any]:
+            if observer is not None:
+                observer(plan, arguments)
+            return imported.results(run(arguments))
+
+        return call
+
+    def _fail(self, fault: CompilerError) -> NoReturn:
+        raise CompilerError(
+            f"fusewright failed to compile {self._name}: {fault}",
+            hint=f"this is a fault in fusewright. {write_repro(self._module)}",
+        ) from fault
+
+
+def _log_fallbacks(graph: Graph) -> None:
+    for node in graph.nodes:
+        if isinstance(node.op, LibraryCall) and node.op.fallback_reason:
+            logger.info("%s runs in PyTorch: %s", node.source, node.op.fallback_reason)
