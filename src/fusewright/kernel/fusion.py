@@ -127,6 +127,9 @@ def _check_structure(
     rows = whole - columns
     if not kinds <= {columns, rows} or (len(kinds) == 2 and fastest not in columns):
         raise Refusal("they reduce different axes")
+    scatters = any(x.lookups or x.combiner for s in statements for x in s.part.stores)
+    if scatters and len(kinds) == 2 and statements[0].device.type == "cpu":
+        raise Refusal("a scatter takes its rows in order, and column sums take them in blocks")
     late: set[Buffer] = set()
     for statement, domain in domains.items():
         over = swept.get(statement)
@@ -139,7 +142,7 @@ def _check_structure(
             raise Refusal("their iteration spaces differ")
         elif domain == whole:
             along = _fastest(statement.part.stores[0], trial)
-            if along and fastest and along is not fastest and hint(fastest.extent) >= 8:
+            if fastest is not None and along not in (None, fastest) and hint(fastest.extent) >= 8:
                 raise Refusal("a transposed store would slow the reduction")
 
 

@@ -127,6 +127,18 @@ class Schedule:
         )
         return outer, within
 
+    def tile(self, loop: Axis, factor: Int) -> tuple[Axis, Axis]:
+        """As `split`, but the last tile is shorter and not masked, so the inner loop is serial."""
+        self._require_free(loop)
+        if not at_most(1, factor):
+            raise ScheduleError(f"cannot tile {loop} by {factor}: the factor must be positive")
+        outer = Axis(f"{loop}o", ceil_divide(loop.extent, factor))
+        start = _moving(outer) * factor
+        within = Axis(f"{loop}i", minimum(factor, loop.extent - start))
+        self._replace({loop: start + _moving(within)}, [outer, within])
+        self._record(f"{outer}, {within} = tile({loop}, {factor})")
+        return outer, within
+
     def merge(self, outer: Axis, inner: Axis) -> Axis:
         """`[a, b]` becomes `[a * b]`."""
         self._require_free(outer, inner)

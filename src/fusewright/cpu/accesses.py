@@ -1,0 +1,94 @@
+"""Reads and writes: whole vectors, masked ones, and one address for each lane."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from fusewright.cpu.code import Term, type_name
+from fusewright.cpu.conversions import cast
+from fusewright.ir import dtypes
+
+_ZEROS_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class Place:
+    """As `loops.Address`, in terms. `base` names a pointer."""
+
+    base: str
+    dtype: torch.dtype
+    offset: Term
+    lanes: int
+    mask: Term | None = None
+
+    @property
+    def stored(self) -> torch.dtype:
+        return torch.uint8 if self.dtype is torch.bool else self.dtype
+
+    @property
+    def is_consecutive(self) -> bool:
+        return self.offset.lanes == 1
+
+    def pointer(self) -> str:
+        element = type_name(self.stored)
+        return self.offset.code.named(f"getelementptr {element}, ptr {self.base}, {self.offset}")
+
+    def argument(self) -> str:
+        """For one of LLVM's masked intrinsics."""
+        kind = "ptr" if self.is_consecutive else f"<{self.lanes} x ptr>"
+        return f"{kind} align {self.dtype.itemsize} {self.pointer()}"
+
+    def lane_mask(self) -> Term:
+        code = self.offset.code
+        return code.broadcast(self.mask or code.constant(True, torch.bool), self.lanes)
+
+    def lane(self, number: Term) -> Place:
+        mask = self.mask and self.mask.lane(number)
+        return Place(self.base, self.dtype, self.offset.lane(number), 1, mask)
+
+
+def read(place: Place) -> Term:
+    """Masked lanes read as zero, on which no arithmetic is slow."""
+    code, mask, kind = place.offset.code, place.mask, type_name(place.stored, place.lanes)
+    if place.is_consecutive and (mask is None or mask.lanes == 1):
+        pointer = place.pointer()
+        if mask is not None:
+            assert place.lanes * place.dtype.itemsize <= _ZEROS_BYTES
+            zeros = f"@zeros = private constant [{_ZEROS_BYTES} x i8] zeroinitializer, align 64"
+            code.module["zeros"] = zeros
+            pointer = code.named(f"select {mask}, ptr {pointer}, ptr @zeros")
+        load = f"load {kind}, ptr {pointer}, align {place.dtype.itemsize}"
+        return cast(code.value(load, place.stored, place.lanes), place.dtype)
+    name = "llvm.masked.load" if place.is_consecutive else "llvm.masked.gather"
+    arguments = (place.argument(), place.lane_mask(), f"{kind} zeroinitializer")
+    return cast(code.call(name, arguments, place.stored, place.lanes), place.dtype)
+
+
+def write(place: Place, value: Term) -> None:
+    """Where lanes share an address, the last one wins."""
+    code, mask = value.code, place.mask
+    value = code.broadcast(cast(value, place.stored), place.lanes)
+
+    def store() -> None:
+        code.statement(f"store {value}, ptr {place.pointer()}, align {place.dtype.itemsize}")
+
+    if place.is_consecutive and mask is None:
+        store()
+    elif place.is_consecutive and mask is not None and mask.lanes == 1:
+        code.branch(mask, store)
+    else:
+        name = "llvm.masked.store" if place.is_consecutive else "llvm.masked.scatter"
+        code.statement(f"call void @{name}({value}, {place.argument()}, {place.lane_mask()})")
+
+
+def add(place: Place, value: Term) -> None:
+    """In the order of the lanes. It is not atomic: schedules keep other blocks off the place."""
+    code = value.code
+    if place.is_consecutive:
+        wide = dtypes.computation_dtype(place.dtype)
+        write(place, cast(cast(read(place), wide) + cast(value, wide), place.dtype))
+        return
+    with code.counted(code.constant(0, torch.int64), place.lanes, ()) as lane:
+        add(place.lane(lane), value.lane(lane))

@@ -1,0 +1,161 @@
+"""Schedules parts with reductions or scans."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+
+from fusewright.cpu import tiling
+from fusewright.cpu.collisions import colliding_axes
+from fusewright.cpu.processor import Processor
+from fusewright.cpu.tiling import GRAIN, elements
+from fusewright.ir.scalar import Component, Load, Reduce, Scalar, Scan, walk
+from fusewright.ir.symbolic import Axis, coefficient, hint, product
+from fusewright.kernel.form import Part, stride
+from fusewright.kernel.schedule import Loop, Schedule, Storage, swept_axes
+from fusewright.kernel.sizes import SizeClass
+from fusewright.kernel.sweeps import EXPENSIVE, cost, count_sweeps, crossing_values
+
+CHAIN = 32
+"""Terms that one accumulator adds in turn before the next level takes over. Bounds the error."""
+CARRIED_ROWS = 128
+"""The most rows that a block adds into one set of column sums."""
+CARRIED_COLUMNS = 4096
+"""Column sums that stay in the first-level cache."""
+STAGED_BYTES = 1 << 20
+"""The most that is held between sweeps. Beyond it, computing again beats going to memory."""
+
+
+def along_rows(part: Part, sizes: SizeClass, processor: Processor) -> Schedule:
+    """The innermost axis is reduced, so lanes sum apart and meet at the end of each row."""
+    schedule = Schedule(part, sizes)
+    rows = [axis for axis in part.axes if axis not in schedule.swept]
+    *outer, inner = _swept_loops(schedule)
+    length = elements([*outer, inner])
+    lanes = tiling.lanes_for(part, part.axes[-1], processor)
+    copies = 1 if part.find(Scan) else tiling.copies_for(part, part.axes[-1], sweeps=_sweeps(part))
+    steps = tiling.vectorize(schedule, inner, lanes, copies)
+    if any(sweep.over != schedule.swept for sweep in part.sweeps):
+        _share_carried_rows(schedule, rows)
+        _stage(schedule)
+    elif _has_few_rows(schedule, rows, [*outer, inner]):
+        tiling.distribute(schedule, [*outer, steps], tiling.step_of(schedule), schedule.rfactor)
+        tiling.distribute(schedule, rows, length)
+    else:
+        tiling.distribute(schedule, rows, length)
+        _stage(schedule)
+    _sum_in_blocks(schedule)
+    tiling.unswitch_innermost(schedule)
+    return schedule
+
+
+def down_columns(part: Part, sizes: SizeClass, processor: Processor) -> Schedule:
+    """The innermost axis is kept, so each lane has a result of its own."""
+    reduced = [axis for axis in part.axes if axis in swept_axes(part)]
+    if part.find(Scan) or colliding_axes(part) or sizes.at_most(elements(reduced), CARRIED_ROWS):
+        return _column_by_column(part, sizes, processor)
+    return _row_by_row(part, sizes, processor, reduced)
+
+
+def _column_by_column(part: Part, sizes: SizeClass, processor: Processor) -> Schedule:
+    """A strip of columns has its states in registers while it is walked from top to bottom."""
+    schedule = Schedule(part, sizes)
+    *outer, inner = (axis for axis in part.axes if axis not in schedule.swept)
+    swept = _swept_loops(schedule)
+    depth, copies = elements(swept), tiling.copies_for(part, inner)
+    if isinstance(depth, int) and depth <= 2 * copies:
+        copies = 1
+        for loop in swept:
+            schedule.bind(loop, Loop.UNROLL)
+    steps = tiling.vectorize(schedule, inner, tiling.lanes_for(part, inner, processor), copies)
+    tiling.distribute(schedule, [steps], tiling.step_of(schedule) * (1 if copies == 1 else depth))
+    tiling.distribute(schedule, outer, inner.extent * depth)
+    _sum_in_blocks(schedule)
+    tiling.unswitch_innermost(schedule)
+    return schedule
+
+
+def _row_by_row(
+    part: Part, sizes: SizeClass, processor: Processor, reduced: Sequence[Axis]
+) -> Schedule:
+    """Memory is read in order, and each row is added to column sums that stay in the cache."""
+    *outer, inner = kept = [axis for axis in part.axes if axis not in reduced]
+    schedule = Schedule(part, sizes, kept)
+    lanes, copies = tiling.lanes_for(part, inner, processor), tiling.copies_for(part, inner)
+    steps = tiling.vectorize(schedule, inner, lanes, copies)
+    strips, _ = tiling.tile_evenly(schedule, steps, CARRIED_COLUMNS // tiling.step_of(schedule))
+    for loop in (*outer, strips):
+        schedule.bind(loop, Loop.GRID)
+    _share_carried_rows(schedule, reduced)
+    tiling.unswitch_innermost(schedule)
+    return schedule
+
+
+def _swept_loops(schedule: Schedule) -> list[Axis]:
+    """Outermost first. A scan's become one loop, which runs in the order of the scan."""
+    loops = [axis for axis in schedule.part.axes if axis in schedule.swept]
+    for scan in schedule.part.find(Scan)[:1]:
+        steps = {axis: coefficient(scan.index, axis) for axis in loops}
+        loops.sort(key=lambda axis: 0 if (step := steps[axis]) is None else -hint(step))
+        return [reduce(schedule.merge, loops)]
+    return loops
+
+
+def _has_few_rows(schedule: Schedule, rows: Sequence[Axis], swept: Sequence[Axis]) -> bool:
+    """Whether to share each row among blocks. Each further sweep then reads it from memory."""
+    part, sizes = schedule.part, schedule.sizes
+    if part.find(Scan) or colliding_axes(part):
+        return False
+    few = 15 if _sweeps(part) == 1 else 1
+    return sizes.at_most(elements(rows), few) and not sizes.at_most(elements(swept), 4 * GRAIN)
+
+
+def _share_carried_rows(schedule: Schedule, rows: Sequence[Axis]) -> None:
+    """Short runs give more blocks to share out, and long ones fewer partial sums to merge."""
+    sizes, count = schedule.sizes, elements(rows)
+    run = next((n for n in (8, 32) if sizes.at_most(count, 4 * n)), CARRIED_ROWS)
+    tiling.distribute(schedule, rows, GRAIN // run)
+
+
+def _sum_in_blocks(schedule: Schedule) -> None:
+    """Nest long loops, each level with its own accumulators."""
+    sums = [r for r in schedule.part.find(Reduce) if r.over == schedule.swept]
+    if schedule.partials or not any(r.dtype.is_floating_point for r in sums):
+        return
+    is_shelved = schedule.staged or len(sums) < len(schedule.part.sweeps)
+    for loop in schedule.bound(Loop.SERIAL, swept=True):
+        if schedule.sizes.at_most(loop.extent, 2 * CHAIN):
+            continue
+        # Scratch is sized by each loop's bound, which is known for one level only.
+        if not is_shelved and not schedule.sizes.at_most(loop.extent, 4 * CHAIN**2):
+            _, loop = schedule.tile(loop, CHAIN**2)
+        tiling.tile_evenly(schedule, loop, CHAIN)
+
+
+def _stage(schedule: Schedule) -> None:
+    """Hold costly values for later sweeps. A plain read comes from the cache just as fast."""
+    part, swept, inner = schedule.part, schedule.swept, schedule.part.axes[-1]
+
+    def is_costly(node: Scalar) -> bool:
+        if isinstance(node, Load):
+            return stride(node, inner) not in (0, 1)
+        return cost(node) >= EXPENSIVE
+
+    held = [
+        value
+        for value in crossing_values(part, swept)
+        if any(node.axes & swept and is_costly(node) for node in walk([value], _is_result))
+    ]
+    size = product(axis.extent for axis in schedule.swept) * sum(x.dtype.itemsize for x in held)
+    if held and schedule.sizes.at_most(size, STAGED_BYTES):
+        is_looped = bool(schedule.bound(Loop.SERIAL, swept=True))
+        for node in held:
+            schedule.stage(node, Storage.SCRATCH if is_looped else Storage.REGISTERS)
+
+
+def _is_result(node: Scalar) -> bool:
+    return isinstance(node, Component)
+
+
+def _sweeps(part: Part) -> int:
+    return count_sweeps(part, swept_axes(part))

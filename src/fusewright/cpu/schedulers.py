@@ -1,0 +1,20 @@
+"""Picks the scheduler for a part."""
+
+from __future__ import annotations
+
+from fusewright.cpu import maps, reductions
+from fusewright.cpu.processor import Processor
+from fusewright.kernel.form import Part
+from fusewright.kernel.schedule import Schedule, swept_axes
+from fusewright.kernel.sizes import SizeClass
+from fusewright.kernel.sweeps import with_two_pass_moments
+
+
+def schedule(part: Part, sizes: SizeClass, processor: Processor) -> Schedule:
+    if not part.sweeps:
+        return maps.schedule_map(part, sizes, processor)
+    swept = swept_axes(part)
+    part = with_two_pass_moments(part, swept)
+    if part.axes[-1] in swept:
+        return reductions.along_rows(part, sizes, processor)
+    return reductions.down_columns(part, sizes, processor)
