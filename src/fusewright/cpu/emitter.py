@@ -137,7 +137,7 @@ class _Emitter:
         buffer, offset = address.buffer, address.offset
         start = self._index(offset) if offset.lanes == 1 else self._term(offset)
         start = start + address.displacement if address.displacement else start
-        mask = address.mask and self._term(address.mask)
+        mask = None if address.mask is None else self._term(address.mask)
         return Place(self._bases[buffer], buffer.dtype, start, address.lanes, mask)
 
     def _word(self, number: int) -> str:

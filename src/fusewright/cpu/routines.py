@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from fusewright.cpu import integers, libm
+from fusewright.cpu import integers, libm, vector_math
 from fusewright.cpu.code import Term
 from fusewright.cpu.conversions import cast
 from fusewright.errors import CompilerError
@@ -46,7 +46,6 @@ _ROUTINES: dict[str, Callable[..., Term]] = {
     "minimum": _minimum,
     "rsqrt": lambda x: 1 / x.code.apply("sqrt", x),
     "approximate_reciprocal": lambda x: 1 / x,
-    "approximate_exp": lambda x: libm.call("exp", x),
 }
 
 
@@ -71,4 +70,9 @@ def compute(function: str, operands: Sequence[Term], dtype: torch.dtype) -> Term
     if not spelling.startswith("call "):
         return first.code.spelled(spelling, *operands)
     name = spelling.removeprefix("call ")
-    return _ROUTINES[name](*operands) if name in _ROUTINES else libm.call(name, *operands)
+    if name in _ROUTINES:
+        return _ROUTINES[name](*operands)
+    # The error bounds of the vector routines rest on a fused multiply-add.
+    if name in vector_math.ROUTINES and first.code.processor.has_fma:
+        return vector_math.ROUTINES[name](first)
+    return libm.call(name.removeprefix("approximate_"), *operands)

@@ -1,0 +1,137 @@
+"""The vector routines against their stated bounds, over the whole range of each float type."""
+
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from cpu_harness import assert_same, runnable, vector_plan
+
+from fusewright.cpu.vector_math import ROUTINES
+from fusewright.ops import FUNCTIONS
+
+FLOAT32_ULPS = {
+    "exp": 1.1,
+    "exp2": 1.2,
+    "expm1": 1.8,
+    "log": 1.0,
+    "log2": 1.6,
+    "log1p": 1.5,
+    "tanh": 2.6,
+    "erf": 1.4,
+    "sin": 1.6,
+    "cos": 1.6,
+}
+FLOAT64_ULPS = 3
+"""From the C library's result, which is itself up to one away from the truth."""
+APPROXIMATE_EXP_ULPS = 6.5
+SPECIAL = (0.0, math.inf, math.nan, 1.0, 2.0, 0.5, 1e-45, 1e-38, 3.4e38, 88.72, 88.73, 103.9, 0.92)
+
+
+def every_float32(step, start=0, stop=1 << 32):
+    return torch.arange(start, stop, step).to(torch.int32).view(torch.float32)
+
+
+def samples(dtype):
+    generator = torch.Generator().manual_seed(0)
+    special = torch.tensor(SPECIAL, dtype=dtype)
+    if dtype is torch.float32:
+        spread = every_float32(16411)
+    else:
+        spread = torch.randint(-(2**63), 2**63 - 1, (100_000,), generator=generator).view(dtype)
+    unit = torch.rand(30_000, generator=generator, dtype=dtype) * 2 - 1
+    turns = torch.arange(1, 90_000, dtype=torch.float64) * (math.pi / 2)
+    ranges = [unit * scale for scale in (1, 5, 110, 760, 1100)]
+    return torch.cat([special, -special, spread, *ranges, 1 + unit / 64, turns.to(dtype)])
+
+
+def ulps(actual, exact):
+    """Errors in units of the last place. Infinite for a wrong NaN, infinity or sign of zero."""
+    limits, rounded = torch.finfo(actual.dtype), exact.to(actual.dtype)
+    exponent = torch.frexp(exact.abs().clamp(limits.tiny, limits.max)).exponent
+    spacing = torch.ldexp(torch.ones_like(exact), exponent - 1) * limits.eps
+    error = ((actual - exact) / spacing).abs().nan_to_num(math.inf, math.inf)
+    error[(rounded.isinf() & (actual == rounded)) | (actual.isnan() & exact.isnan())] = 0
+    error[(exact == 0) & (actual.signbit() != exact.signbit())] = math.inf
+    return error
+
+
+def assert_within(name, plan, x, bound):
+    error = ulps(plan(x)[0], FUNCTIONS[name].reference(x.double()))
+    assert error.max() <= bound, f"{error.max():.2f} ulp at {x[error.argmax()].item()!r}"
+
+
+def test_every_routine_has_a_bound_that_the_docs_state():
+    assert set(ROUTINES) == {*FLOAT32_ULPS, "approximate_exp"}
+    page = (Path(__file__).parents[2] / "docs" / "cpu.md").read_text()
+    for name, bound in FLOAT32_ULPS.items():
+        assert f"| `{name}` | {bound} |" in page
+
+
+@runnable("host", "avx2")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", FLOAT32_ULPS)
+def test_error_bound(name, dtype, processor):
+    plan = vector_plan(FUNCTIONS[name], [dtype], processor)
+    bound = FLOAT32_ULPS[name] if dtype is torch.float32 else FLOAT64_ULPS
+    assert_within(name, plan, samples(dtype), bound)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FLOAT32_ULPS)
+def test_error_bound_on_one_float32_in_seven(name):
+    plan, chunk = vector_plan(FUNCTIONS[name], [torch.float32]), 1 << 21
+    for start in range(0, 1 << 32, chunk):
+        assert_within(name, plan, every_float32(7, start, start + chunk), FLOAT32_ULPS[name])
+
+
+@runnable("host", "avx2")
+def test_approximate_exp(processor):
+    plan = vector_plan(FUNCTIONS["approximate_exp"], [torch.float32], processor)
+    x = samples(torch.float32)
+    flushes = x < -86.9
+    assert_within("exp", plan, x[~flushes], APPROXIMATE_EXP_ULPS)
+    assert plan(x[flushes])[0].max() < 2e-38
+    assert plan(torch.tensor([-math.inf, -3e38, -88.0, 0.0]))[0].tolist() == [0, 0, 0, 1]
+    negative = x[x <= 0]
+    assert (plan(negative)[0] - negative.double().exp()).abs().max() <= 2 * 2.0**-23
+
+
+@runnable("avx2")
+def test_bits_do_not_depend_on_the_vector_width(processor):
+    x = samples(torch.float32)[::7].contiguous()
+
+    def build(value):
+        return [FUNCTIONS[name](value) for name in ROUTINES]
+
+    results = (vector_plan(build, [x.dtype], name)(x) for name in ("host", processor))
+    for wide, narrow in zip(*results, strict=True):
+        assert_same(wide, narrow, [x])
+
+
+@pytest.mark.parametrize("name", ["gelu", "gelu_tanh", "silu", "sigmoid"])
+def test_activations_at_the_extremes(name):
+    x = torch.tensor([-3e38, -1e30, -1e10, -200, 200, 1e10, 1e30, math.nan])
+    assert_same(vector_plan(FUNCTIONS[name], [x.dtype])(x)[0], FUNCTIONS[name].reference(x), [x])
+
+
+def test_exact_cases():
+    powers = torch.arange(-149, 128, dtype=torch.float32)
+    exact = torch.exp2(powers.double()).float()
+    assert_same(vector_plan(FUNCTIONS["exp2"], [torch.float32])(powers)[0], exact)
+    assert_same(vector_plan(FUNCTIONS["log2"], [torch.float32])(exact)[0], powers)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_erfinv(dtype):
+    near_one = 1 - torch.logspace(-16, -1, 200, dtype=dtype)
+    x = torch.cat([samples(dtype)[::37], near_one, -near_one, torch.tensor([1, -1, 0, -0.0])])
+    (y,) = vector_plan(FUNCTIONS["erfinv"], [dtype])(x)
+    expected = torch.erfinv(x.double())
+    # PyTorch's own result loses digits near 1, so there the complement is checked.
+    is_far = (x.abs() > 0.5) & (x.abs() < 1)
+    assert ulps(y[~is_far], expected[~is_far]).max() <= (0.51 if dtype is torch.float32 else 4)
+    tolerance = 80 * torch.finfo(dtype).eps
+    complement = torch.erfc(y[is_far].double().abs())
+    torch.testing.assert_close(complement, 1 - x[is_far].double().abs(), rtol=tolerance, atol=0)
+    assert (y.signbit() == x.signbit())[is_far].all()
