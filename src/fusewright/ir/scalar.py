@@ -17,7 +17,7 @@ import torch
 from fusewright.ir import dtypes
 from fusewright.ir.dtypes import Number
 from fusewright.ir.interning import Interned
-from fusewright.ir.symbolic import Axis, Int, Symbol, at_most, axes_of, substitute
+from fusewright.ir.symbolic import Axis, Int, Symbol, at_most, axes_of, hint, substitute
 
 ScalarLike: TypeAlias = "Scalar | Number"
 State: TypeAlias = "tuple[Scalar, ...]"
@@ -235,6 +235,15 @@ class Scan(Scalar):
         self.combiner = combiner
         self.index = along
         self.over = axes_of(along)
+
+    @property
+    def order(self) -> list[Axis]:
+        """The axes `over`, slowest first."""
+        steps = {
+            axis: substitute(self.index, {x: int(x is axis) for x in self.over})
+            for axis in self.over
+        }
+        return sorted(steps, key=lambda axis: -hint(steps[axis]))
 
     def rebuild(self, operands: Sequence[Scalar], index: Callable[[Int], Int]) -> Scalar:
         return Scan(self.combiner, operands[0], index(self.index))

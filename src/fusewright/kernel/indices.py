@@ -50,11 +50,7 @@ class Indices:
         return known
 
     def is_negative(self, index: Int, lookups: Sequence[Operand] = ()) -> Operand:
-        builder, lane = self._builder, self._lane
-        if lane in symbols(index) and lane is not None:
-            # A quotient rounded down keeps the sign, and may be the same in every lane.
-            coarse = index // lane.extent
-            index = index if lane in symbols(coarse) else coarse
+        builder, index = self._builder, self._with_same_sign(index)
         if at_most(index, -1) or at_most(0, index):
             return builder.constant(at_most(index, -1), torch.bool)
         limit = -terms_of(index).get((), 0)
@@ -88,6 +84,17 @@ class Indices:
         own = self._lane.extent if self._lane is not None and self._lane in symbols(index) else 1
         assert isinstance(own, int)
         return max([own, *(operand.lanes for operand in operands if operand is not None)])
+
+    def differs_by_lane(self, excess: Int) -> bool:
+        """Whether its sign may change within a vector."""
+        return self._lane in symbols(self._with_same_sign(excess))
+
+    def _with_same_sign(self, index: Int) -> Int:
+        """A quotient rounded down keeps the sign, and may be the same in every lane."""
+        if self._lane is None or self._lane not in symbols(index):
+            return index
+        coarse = index // self._lane.extent
+        return index if self._lane in symbols(coarse) else coarse
 
     def _aligned_to(self, buffer: Buffer, start: Int, lanes: int) -> int:
         most = max(self._alignment // buffer.dtype.itemsize, 1)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from fusewright.errors import ScheduleError
 from fusewright.ir.symbolic import Axis, Int, Symbol, at_most, axes_of, coefficient
@@ -33,13 +33,11 @@ class Instance:
         return self._views[axes]
 
     def moved(self, loops: Mapping[Symbol, Int], *tails: Tail) -> Instance:
-        traversal = self.traversal.substituted(loops, *tails)
-        return Instance(traversal, self.lanes, self.row, self.column, self.is_edge)
+        return replace(self, traversal=self.traversal.substituted(loops, *tails))
 
-    def without_tails(self) -> Instance:
-        return Instance(
-            Traversal(self.traversal.index), self.lanes, self.row, self.column, self.is_edge
-        )
+    def without(self, tails: Container[Tail]) -> Instance:
+        kept = tuple(tail for tail in self.traversal.tails if tail not in tails)
+        return replace(self, traversal=Traversal(self.traversal.index, kept))
 
 
 def unroll(schedule: Schedule) -> list[Instance]:

@@ -18,7 +18,7 @@ from typing import TypeAlias
 from fusewright.errors import ScheduleError
 from fusewright.ir.layout import flatten, unflatten
 from fusewright.ir.scalar import Checked, Component, Load, Reduce, Scalar, Scan, walk
-from fusewright.ir.symbolic import Axis, Int, axes_of, substitute, terms_of
+from fusewright.ir.symbolic import Axis, Int, Symbol, axes_of, substitute, terms_of
 from fusewright.kernel import loops
 from fusewright.kernel.builder import Builder
 from fusewright.kernel.carried import Carried
@@ -27,7 +27,7 @@ from fusewright.kernel.indices import Indices
 from fusewright.kernel.instances import Instance, unroll
 from fusewright.kernel.loops import Operand
 from fusewright.kernel.scans import Scanner
-from fusewright.kernel.schedule import PARALLEL, Loop, Schedule
+from fusewright.kernel.schedule import PARALLEL, Loop, Schedule, Tail
 from fusewright.kernel.staging import Shelves, Staging
 from fusewright.kernel.target import Target, Team
 from fusewright.kernel.values import Operands, Values
@@ -151,14 +151,19 @@ class Nest:
         roots += self._carried.reductions if stores is not None else ()
         wanted = [operand for root in roots for operand in root.operands]
         nodes = walk(wanted, lambda node: isinstance(node, Component))
-        self._start_reads(wanted, edges if serial else self._instances)
+        unswitched = None in self._schedule.unswitched and not serial
+        self._start_reads(wanted, edges if serial or unswitched else self._instances)
         self._prepare_rows(nodes)
         self._scanner.start(nodes, self._rows.values())
 
         def body(instances: Sequence[Instance]) -> States:
             return self._body(wanted, reductions, stores, instances)
 
-        states = self._accumulate(serial, reductions, looped, body)
+        if unswitched:
+            tails = (tail for instance in looped for tail in instance.traversal.tails)
+            cutting = [tail for tail in tails if self._indices.differs_by_lane(tail.excess)]
+            self._unswitch(cutting, (), looped, body)
+        states = {} if unswitched else self._accumulate(serial, reductions, looped, body)
         if self._lanes_are_swept and self._teamwork is None:
             lanes = looped[0].lanes
             states = {
@@ -232,33 +237,36 @@ class Nest:
                     builder.append(loops.Assign(variable, value))
 
         with self._opened([loop]):
-            inside = (
-                self._clear_of_tails(instances, inner)
-                if loop in self._schedule.unswitched
-                else None
+            tails = [tail for instance in instances for tail in instance.traversal.tails]
+            self._unswitch(
+                tails if loop in self._schedule.unswitched else [], inner, instances, step
             )
-            if inside is None:
-                step(instances)
-            else:
-                unmasked = [instance.without_tails() for instance in instances]
-                self._rename_row_values(instances, unmasked)
-                builder.branch(inside, lambda: step(unmasked), lambda: step(instances))
         return {key: tuple(map(builder.fetch, state)) for key, state in variables.items()}
 
-    def _clear_of_tails(
-        self, instances: Sequence[Instance], inner: Sequence[Axis]
-    ) -> Operand | None:
-        """Whether no tail masks anything in this iteration. A tail only grows with a loop."""
-        last = {loop: loop.extent - 1 for loop in (*inner, *self._schedule.bound(Loop.VECTOR))}
-        tails = (tail.excess for instance in instances for tail in instance.traversal.tails)
-        worst: list[Int] = [substitute(excess, dict(last.items())) for excess in tails]
-        latest = {
-            excess - terms_of(excess).get((), 0): excess
-            for excess in sorted(worst, key=lambda e: terms_of(e).get((), 0))
+    def _unswitch(
+        self,
+        tails: Sequence[Tail],
+        inner: Sequence[Axis],
+        instances: Sequence[Instance],
+        body: Callable[[Sequence[Instance]], object],
+    ) -> None:
+        """Run `body` without `tails` if they mask nothing. A tail only grows with a loop."""
+        last: dict[Symbol, Int] = {
+            x: x.extent - 1 for x in (*inner, *self._schedule.bound(Loop.VECTOR))
         }
-        return self._builder.all_of(
-            [self._indices.is_negative(excess) for excess in latest.values()]
+        furthest: dict[Int, int] = {}
+        for excess in (substitute(tail.excess, last) for tail in tails):
+            shift = terms_of(excess).get((), 0)
+            furthest[excess - shift] = max(shift, furthest.get(excess - shift, shift))
+        inside = self._builder.all_of(
+            [self._indices.is_negative(x + n) for x, n in furthest.items()]
         )
+        unmasked = [instance.without(set(tails)) for instance in instances]
+        if inside is None:
+            body(instances)
+        else:
+            self._rename_row_values(instances, unmasked)
+            self._builder.branch(inside, lambda: body(unmasked), lambda: body(instances))
 
     def _rename_row_values(
         self, instances: Sequence[Instance], unmasked: Sequence[Instance]

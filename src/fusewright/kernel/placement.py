@@ -113,7 +113,7 @@ class _Placer:
             if value in updated:
                 value = updated[value]
             elif self._windows[value].buffer in overwritten:
-                value = self._private(value, layout.dense_strides(value.shape))
+                value = self._private(value, self._windows[value].strides)
             placement.outputs.append(value)
 
     def _private(self, value: Value, strides: Shape) -> Value:

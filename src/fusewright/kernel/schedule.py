@@ -102,7 +102,7 @@ class Schedule:
         self.traversal = Traversal({axis: axis for axis in part.axes})
         self.edge: Edge | None = None
         self.partials: set[Axis] = set()
-        self.unswitched: set[Axis] = set()
+        self.unswitched: set[Axis | None] = set()
         self.staged: dict[Scalar, Storage] = {}
         self.prefetched: tuple[Axis, int] | None = None
         self.resident_blocks: int | None = None
@@ -230,11 +230,17 @@ class Schedule:
         self.loops[loop] = kind
         self._record(f"bind({loop}, {kind.value})")
 
-    def unswitch(self, loop: Axis) -> None:
-        """Give the iterations of a serial `loop` that no tail touches a body without masks."""
-        self._require_known(loop)
+    def unswitch(self, loop: Axis | None = None) -> None:
+        """Give the iterations of a serial `loop` that no tail touches a body without masks.
+
+        With no loop, a thread of elementwise work does so for the tails that cut its vectors.
+        """
+        if loop is not None:
+            self._require_known(loop)
+        elif self.part.sweeps:
+            raise ScheduleError("cannot unswitch a whole body in which threads wait for each other")
         self.unswitched.add(loop)
-        self._record(f"unswitch({loop})")
+        self._record(f"unswitch({'' if loop is None else loop})")
 
     def stage(self, value: Scalar, storage: Storage) -> None:
         """Hold `value` from one sweep of a row to the next. Other values are computed again."""

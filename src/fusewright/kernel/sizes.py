@@ -40,9 +40,9 @@ class SizeClass:
             return value
         step = SMALLEST_BOUND
         while not self.at_most(value, step):
-            # Halfway steps waste fewer lanes, which pays once rows are long.
-            halfway = step >= 512 and step & (step - 1) == 0
-            step = step * 3 // 2 if halfway else 1 << step.bit_length()
+            # Finer steps leave fewer threads idle, which is worth more variants once rows are long.
+            octave = 1 << step.bit_length() - 1
+            step += octave // (1 if octave < 512 else 2 if octave < 2048 else 4)
         return step
 
     def rough(self, value: Int, limit: int) -> int:

@@ -67,6 +67,14 @@ class Staging:
     def before_rows(self) -> None:
         if self.schedule.prefetched is None:
             return
+        for node, storage in self.schedule.staged.items():
+            if (
+                storage is Storage.REGISTERS
+                and isinstance(node, Load)
+                and node.axes <= self.schedule.swept
+            ):
+                for instance in self.instances:
+                    self.values.of(node, instance)
         distance = self.schedule.prefetched[1]
         for row in range(distance if self._copied else 0):
             self._copy(row)

@@ -1,0 +1,1 @@
+"""The CUDA back end: schedulers, the C++ emitter, NVRTC and the launcher."""

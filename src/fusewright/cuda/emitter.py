@@ -1,0 +1,316 @@
+"""Prints the loop form as CUDA C++. Each lane is a variable; 16-bit floats stay in pairs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from fusewright.cuda.spelling import TYPES, from_bits, literal, pack, to_bits, unpack
+from fusewright.ir import dtypes
+from fusewright.ir.dtypes import HALVES
+from fusewright.ir.scalar import Buffer, Memory
+from fusewright.ir.symbolic import Symbol
+from fusewright.kernel import loops
+from fusewright.kernel.loops import Address, Immediate, LoopFunction, Operand, Register, Variable
+from fusewright.ops import FUNCTIONS
+
+ENTRY = "fusewright_kernel"
+
+_INDEX_FUNCTIONS = {
+    "index_add": "{0} + {1}",
+    "index_mul": "{0} * {1}",
+    "index_shift": "{0} >> {1}",
+    "index_div": "({U}){0} / ({U}){1}",
+    "index_floor_div": "floor_divide({0}, {1})",
+    "where": "{0} ? {1} : {2}",
+}
+
+
+def emit(function: LoopFunction) -> str:
+    return _Emitter(function).text
+
+
+class _Emitter:
+    def __init__(self, function: LoopFunction) -> None:
+        self._function = function
+        self._lines: list[str] = []
+        self._depth = 1
+        self._lanes: dict[Register, list[str]] = {}
+        self._pairs: dict[Register, list[str]] = {}
+        self._scratch = {buffer: f"s{number}" for number, buffer in enumerate(function.scratch)}
+        for buffer, offset in function.scratch.items():
+            kind = TYPES[buffer.dtype]
+            self._line(f"{kind}* const {self._scratch[buffer]} = ({kind}*)(scratch + {offset});")
+        for variable in function.variables:
+            kind = "unsigned" if _is_paired(variable) else TYPES[variable.dtype]
+            self._line(f"{kind} {', '.join(_slots(variable))};")
+        if function.cluster > 1:
+            self._line("cluster_start();")
+        self._line("await_previous_kernel();")
+        self._block(function.body)
+        self.text = "\n".join([self._signature(), *self._lines, "}", ""])
+
+    def _signature(self) -> str:
+        function, written, parameters = self._function, self._function.written, []
+        for buffer in function.buffers:
+            if buffer.memory is Memory.ARGUMENT:
+                parameters.append(
+                    f"{'double' if buffer.dtype.is_floating_point else 'i64'} {buffer}"
+                )
+            else:
+                constant = "" if buffer in written else "const "
+                parameters.append(f"{constant}{TYPES[buffer.dtype]}* __restrict__ {buffer}")
+        parameters += [f"i64 size{number}" for number in range(len(function.sizes))]
+        cluster = f" CLUSTER({function.cluster})" if function.cluster > 1 else ""
+        bounds = f"KERNEL({function.threads}, {function.resident_blocks or 0})"
+        return f"{bounds}{cluster} {ENTRY}({', '.join(parameters)}) {{"
+
+    def _line(self, text: str) -> None:
+        self._lines.append("  " * self._depth + text)
+
+    @contextmanager
+    def _braces(self, opening: str) -> Iterator[None]:
+        self._line(opening + " {")
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self._line("}")
+
+    def _block(self, block: loops.Block) -> None:
+        for instruction in block.instructions:
+            self._instruction(instruction)
+
+    def _instruction(self, instruction: loops.Instruction) -> None:
+        match instruction:
+            case loops.Parameter(result, Symbol() as size):
+                self._lanes[result] = [f"size{self._function.sizes.index(size)}"]
+            case loops.Parameter(result, Buffer() as buffer):
+                self._lanes[result] = [buffer.name]
+            case loops.Parameter(result, coordinate):
+                self._define(result, [f"{coordinate}_index()"])
+            case loops.Compute(result, function, operands):
+                self._compute(result, function, operands)
+            case loops.Shuffle(result, sources, picks):
+                lanes = [lane for source in sources for lane in self._of(source, source.lanes)]
+                self._lanes[result] = [lanes[pick] for pick in picks]
+            case loops.Read(result, address):
+                self._read(result, address)
+            case loops.Write(address, value, adds):
+                (self._add if adds else self._write)(address, value)
+            case loops.Copy(destination, source):
+                width = source.alignment * source.buffer.dtype.itemsize
+                for lane in range(0, source.lanes, source.alignment):
+                    places = f"&{self._element(destination, lane)}, &{self._element(source, lane)}"
+                    self._line(f"{self._guard(source, lane)}copy_async<{width}>({places});")
+            case loops.Check(result, value, failed, fault):
+                problem = fault.name.lower().replace("_", " ")
+                self._line(f'if ({" | ".join(self._of(failed, failed.lanes))}) fail("{problem}");')
+                self._lanes[result] = self._of(value, result.lanes)
+            case loops.Assign(variable, value):
+                given = self._words if _is_paired(variable) else self._of
+                pairs = zip(_slots(variable), given(value, variable.lanes), strict=True)
+                self._line(" ".join(f"{slot} = {text};" for slot, text in pairs))
+            case loops.Fetch(result, variable):
+                define = self._define_pairs if _is_paired(variable) else self._define
+                define(result, _slots(variable))
+            case loops.Intrinsic(result, name, operands):
+                self._intrinsic(result, name, operands)
+            case loops.For(counter, extent, body):
+                name, (end,) = f"v{counter.number}", self._of(extent, 1)
+                self._lanes[counter] = [name]
+                self._line("#pragma unroll 1")
+                with self._braces(
+                    f"for ({TYPES[counter.dtype]} {name} = 0; {name} < {end}; ++{name})"
+                ):
+                    self._block(body)
+            case loops.If(condition, then, otherwise):
+                with self._braces(f"if ({self._of(condition, 1)[0]})"):
+                    self._block(then)
+                with self._braces("else"):
+                    self._block(otherwise)
+
+    def _of(self, operand: Operand, count: int) -> list[str]:
+        if isinstance(operand, Immediate):
+            lanes = [literal(value, operand.dtype) for value in operand.values]
+        elif operand in self._pairs:
+            lanes = unpack(self._pairs[operand], operand.dtype, operand.lanes)
+        else:
+            lanes = self._lanes[operand]
+        return lanes * (count // len(lanes))
+
+    def _words(self, operand: Operand, count: int) -> list[str]:
+        if isinstance(operand, Register) and operand in self._pairs:
+            return self._pairs[operand]
+        return pack(self._of(operand, count), operand.dtype)
+
+    def _declare(self, result: Register, kind: str, values: Iterable[str]) -> list[str]:
+        """Lanes with the same text share a variable."""
+        values = list(values)
+        names = {text: f"v{result.number}_{i}" for i, text in enumerate(dict.fromkeys(values))}
+        self._line(f"const {kind} {', '.join(f'{name} = {text}' for text, name in names.items())};")
+        return [names[text] for text in values]
+
+    def _define(self, result: Register, lanes: Iterable[str]) -> None:
+        self._lanes[result] = self._declare(result, TYPES[result.dtype], lanes)
+
+    def _define_pairs(self, result: Register, words: Iterable[str]) -> None:
+        self._pairs[result] = self._declare(result, "unsigned", words)
+
+    def _compute(self, result: Register, function: str, operands: Sequence[Operand]) -> None:
+        source, count = operands[-1].dtype, result.lanes
+        if function == "cast":
+            self._cast(result, operands[0])
+        elif function == "bitcast":
+            self._define(
+                result,
+                (from_bits(to_bits(x, source), result.dtype) for x in self._of(operands[0], count)),
+            )
+        elif result.dtype in HALVES and (
+            function != "where" or (count > 1 and operands[0].lanes == 1)
+        ):
+            self._compute_pairs(result, function, operands)
+        else:
+            spelling = _INDEX_FUNCTIONS.get(function) or FUNCTIONS[function].cuda.of(source)
+            assert spelling is not None, f"{function} has no CUDA spelling for {source}"
+            unsigned = "u64" if source.itemsize == 8 else "unsigned"
+            lanes = zip(*(self._of(operand, count) for operand in operands), strict=True)
+            self._define(result, (spelling.format(*lane, U=unsigned) for lane in lanes))
+
+    def _compute_pairs(self, result: Register, function: str, operands: Sequence[Operand]) -> None:
+        if function == "where":
+            (condition,), operands = self._of(operands[0], 1), operands[1:]
+            spelling = f"{condition} ? {{0}} : {{1}}"
+        elif function == "opaque":
+            spelling = "opaque({0})"
+        else:
+            spelling = f"{function}_{dtypes.name(result.dtype)}({{0}}, {{1}})"
+        words = zip(*(self._words(operand, result.lanes) for operand in operands), strict=True)
+        define = self._define_pairs if result.lanes > 1 else self._define
+        define(result, (spelling.format(*word) for word in words))
+
+    def _cast(self, result: Register, value: Operand) -> None:
+        lanes, source = self._of(value, result.lanes), dtypes.name(value.dtype)
+        if isinstance(value, Register) and value in self._pairs:
+            halves = ("low", "high")
+            self._define(
+                result, (f"{h}_{source}({word})" for word in self._pairs[value] for h in halves)
+            )
+        elif value.dtype in HALVES:
+            self._define(result, (f"widen_{source}({lane})" for lane in lanes))
+        elif result.dtype in HALVES:
+            narrow = f"narrow_{dtypes.name(result.dtype)}"
+            pairs = zip(lanes[::2], lanes[1::2] or ["0"], strict=True)
+            define = self._define_pairs if result.lanes > 1 else self._define
+            define(result, (f"{narrow}({low}, {high})" for low, high in pairs))
+        else:
+            # As in PyTorch, a negative float reaches uint8 by wrapping around.
+            by_way_of = (
+                "(i64)" if result.dtype is torch.uint8 and value.dtype.is_floating_point else ""
+            )
+            self._define(result, (f"({TYPES[result.dtype]}){by_way_of}{lane}" for lane in lanes))
+
+    def _element(self, address: Address, lane: int) -> str:
+        offsets = self._of(address.offset, address.lanes)
+        step = address.displacement + (lane if address.offset.lanes == 1 else 0)
+        name = self._scratch.get(address.buffer, address.buffer.name)
+        return f"({name} + {offsets[lane]})[{step}]"
+
+    def _guard(self, address: Address, lane: int) -> str:
+        return (
+            "" if address.mask is None else f"if ({self._of(address.mask, address.lanes)[lane]}) "
+        )
+
+    def _read(self, result: Register, address: Address) -> None:
+        name, width = f"v{result.number}", _words_at_once(address)
+        if not width:
+            names = self._lanes[result] = [f"{name}_{lane}" for lane in range(address.lanes)]
+            for lane, target in enumerate(names):
+                read = f"{self._guard(address, lane)}{target} = {self._element(address, lane)};"
+                self._line(f"{TYPES[result.dtype]} {target} = 0; {read}")
+            return
+        words = []
+        for lane in range(0, address.lanes, address.alignment):
+            kind, target = f"Words<{width}>", f"{name}w{lane}"
+            read = f"{target} = *(const {kind}*)&{self._element(address, lane)};"
+            self._line(f"{kind} {target} = {{}}; {self._guard(address, lane)}{read}")
+            words += [f"{target}.at[{i}]" for i in range(width)]
+        if result.dtype in HALVES:
+            self._define_pairs(result, words)
+        else:
+            self._define(result, unpack(words, result.dtype, result.lanes))
+
+    def _write(self, address: Address, value: Operand) -> None:
+        width = _words_at_once(address)
+        if not width:
+            for lane, text in enumerate(self._of(value, address.lanes)):
+                self._line(f"{self._guard(address, lane)}{self._element(address, lane)} = {text};")
+            return
+        words, kind = self._words(value, address.lanes), f"Words<{width}>"
+        for piece, lane in enumerate(range(0, address.lanes, address.alignment)):
+            contents = ", ".join(words[piece * width : (piece + 1) * width])
+            place = f"*({kind}*)&{self._element(address, lane)}"
+            self._line(f"{self._guard(address, lane)}{place} = {kind}{{{{{contents}}}}};")
+
+    def _add(self, address: Address, value: Operand) -> None:
+        dtype = value.dtype
+        for lane, text in enumerate(self._of(value, address.lanes)):
+            place = f"&{self._element(address, lane)}"
+            if dtype is torch.int64:
+                update = f"atomic_add((u64*){place}, (u64){text});"
+            elif dtype.itemsize >= 4:
+                update = f"atomic_add({place}, {text});"
+            else:
+                total = f"old {'|' if dtype is torch.bool else '+'} {text}"
+                total = f"add_{dtypes.name(dtype)}(old, {text})" if dtype in HALVES else total
+                update = f"atomic_update({place}, [&]({TYPES[dtype]} old) {{ return {total}; }});"
+            self._line(self._guard(address, lane) + update)
+
+    def _intrinsic(
+        self, result: Register | None, name: str, operands: Sequence[Operand | Address]
+    ) -> None:
+        match name, operands:
+            case "await", [Immediate([pending])]:
+                self._line(f"await<{pending}>();")
+            case "write_to_block", [
+                Address() as address,
+                Register() | Immediate() as block,
+                Register() | Immediate() as value,
+            ]:
+                for lane, text in enumerate(self._of(value, address.lanes)):
+                    place = f"*in_block(&{self._element(address, lane)}, {self._of(block, 1)[0]})"
+                    self._line(f"{self._guard(address, lane)}{place} = {text};")
+            case "word_xor" | "word_from", [
+                Register() | Immediate() as value,
+                Register() | Immediate() as where,
+            ]:
+                assert result is not None
+                moved = (
+                    f"{name}({word}, {self._of(where, 1)[0]})"
+                    for word in self._words(value, value.lanes)
+                )
+                self._lanes[result] = unpack(
+                    self._declare(result, "unsigned", moved), value.dtype, value.lanes
+                )
+            case _:
+                self._line(f"{name}();")
+
+
+def _is_paired(variable: Variable) -> bool:
+    return variable.dtype in HALVES and variable.lanes > 1
+
+
+def _slots(variable: Variable) -> list[str]:
+    count = variable.lanes // 2 if _is_paired(variable) else variable.lanes
+    return [f"m{variable.number}_{slot}" for slot in range(count)]
+
+
+def _words_at_once(address: Address) -> int:
+    """How many 32-bit words one instruction moves, or 0 if the access goes element by element."""
+    is_uniform = address.offset.lanes == 1 and (address.mask is None or address.mask.lanes == 1)
+    return (
+        address.alignment * address.buffer.dtype.itemsize // 4
+        if is_uniform and address.alignment > 1
+        else 0
+    )

@@ -1,0 +1,87 @@
+// Everything in a kernel that only a GPU can do. Tests replace this file to run kernels on a CPU.
+
+#define ROUTINE static __device__ __forceinline__
+#define KERNEL(threads, resident) extern "C" __global__ void __launch_bounds__(threads, resident)
+#define CLUSTER(blocks) __cluster_dims__(blocks, 1, 1)
+
+extern __shared__ __align__(16) char scratch[];
+
+ROUTINE unsigned block_index() { return blockIdx.x; }
+ROUTINE unsigned thread_index() { return threadIdx.x; }
+ROUTINE void fail(const char* problem) { __assertfail(problem, "fusewright", 0, "kernel", 1); }
+ROUTINE void barrier() { __syncthreads(); }
+
+// A launch may begin while the one before it is still running. This waits for its results.
+ROUTINE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+ROUTINE unsigned word_xor(unsigned x, int distance) { return __shfl_xor_sync(~0u, x, distance); }
+ROUTINE unsigned word_from(unsigned x, int lane) { return __shfl_sync(~0u, x, lane); }
+
+ROUTINE unsigned scratch_address(const void* p) { return (unsigned)__cvta_generic_to_shared(p); }
+
+template <int bytes> ROUTINE void copy_async(void* to, const void* from) {
+  if (bytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(scratch_address(to)), "l"(from) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(scratch_address(to)), "l"(from), "n"(bytes) : "memory");
+  }
+}
+ROUTINE void commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int pending> ROUTINE void await() { asm volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory"); }
+
+#if __CUDA_ARCH__ >= 900
+// No block may write to another's scratch before that block has started.
+ROUTINE void cluster_start() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+ROUTINE void cluster_barrier() {
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+template <typename T> ROUTINE T* in_block(T* own, int block) {
+  T* theirs;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(theirs) : "l"(own), "r"(block));
+  return theirs;
+}
+#endif
+
+ROUTINE unsigned opaque(unsigned x) { asm volatile("" : "+r"(x)); return x; }
+
+ROUTINE unsigned narrow_bfloat16(float low, float high) {
+  unsigned pair;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+ROUTINE unsigned narrow_float16(float low, float high) {
+  unsigned pair;
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+ROUTINE float widen_float16(unsigned short x) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x));
+  return wide;
+}
+
+// Arithmetic on pairs rounds once, as computing in float32 and rounding does. bfloat16 has only
+// a fused multiply-add before sm_90, and the other operations are exact cases of it.
+#define PAIRED(name, instruction) ROUTINE unsigned name(unsigned a, unsigned b) { \
+  unsigned c; asm("{.reg .b32 k;" instruction "}" : "=r"(c) : "r"(a), "r"(b)); return c; }
+PAIRED(add_float16, "add.rn.f16x2 %0, %1, %2;")
+PAIRED(sub_float16, "sub.rn.f16x2 %0, %1, %2;")
+PAIRED(mul_float16, "mul.rn.f16x2 %0, %1, %2;")
+PAIRED(add_bfloat16, "mov.b32 k, 0x3f803f80; fma.rn.bf16x2 %0, %2, k, %1;")
+PAIRED(sub_bfloat16, "mov.b32 k, 0xbf80bf80; fma.rn.bf16x2 %0, %2, k, %1;")
+PAIRED(mul_bfloat16, "mov.b32 k, 0x80008000; fma.rn.bf16x2 %0, %1, %2, k;")
+
+ROUTINE float maximum(float a, float b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+ROUTINE float minimum(float a, float b) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+ROUTINE float approximate_exp2(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+ROUTINE float approximate_reciprocal(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+
+template <typename T> ROUTINE void atomic_add(T* p, T x) { atomicAdd(p, x); }
+ROUTINE unsigned compare_and_swap(unsigned* p, unsigned expected, unsigned x) { return atomicCAS(p, expected, x); }

@@ -1,0 +1,72 @@
+// Routines that kernels call, in terms of `hardware.cuh` alone.
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned long long u64;
+typedef signed char i8;
+typedef long long i64;
+
+template <int count> struct alignas(4 * count) Words { unsigned at[count]; };
+
+ROUTINE unsigned low_word(u64 x) { return (unsigned)x; }
+ROUTINE unsigned high_word(u64 x) { return (unsigned)(x >> 32); }
+ROUTINE u64 joined(unsigned low, unsigned high) { return (u64)high << 32 | low; }
+
+ROUTINE float widen_bfloat16(u16 x) { return __uint_as_float((unsigned)x << 16); }
+ROUTINE float low_bfloat16(unsigned pair) { return __uint_as_float(pair << 16); }
+ROUTINE float high_bfloat16(unsigned pair) { return __uint_as_float(pair & 0xffff0000u); }
+ROUTINE float low_float16(unsigned pair) { return widen_float16((u16)pair); }
+ROUTINE float high_float16(unsigned pair) { return widen_float16((u16)(pair >> 16)); }
+
+ROUTINE double maximum(double a, double b) { return a != a || a > b ? a : b; }
+ROUTINE double minimum(double a, double b) { return a != a || a < b ? a : b; }
+ROUTINE float approximate_exp(float x) { return approximate_exp2(x * 1.442695041f); }
+ROUTINE double approximate_exp(double x) { return exp(x); }
+ROUTINE double approximate_reciprocal(double x) { return 1 / x; }
+
+template <typename T> ROUTINE T integer_divide(T a, T b) { return b == 0 ? -1 : b + 1 == 0 ? 0 - (u64)a : a / b; }
+template <typename T> ROUTINE T integer_fmod(T a, T b) { return b == 0 ? -1 : b + 1 == 0 ? 0 : a % b; }
+
+template <typename T> ROUTINE T floor_divide(T a, T b) {
+  T quotient = integer_divide(a, b);
+  return quotient - (quotient * b != a && (a < 0) != (b < 0));
+}
+
+template <typename T> ROUTINE T integer_pow(T base, T exponent) {
+  if (exponent < 0) return base == 1 || base + 1 == 0 ? (exponent & 1 ? base : 1) : 0;
+  u64 result = 1;
+  for (u64 square = base; exponent != 0; exponent >>= 1, square *= square) result *= exponent & 1 ? square : 1;
+  return (T)result;
+}
+
+template <typename T> ROUTINE T integer_gcd(T a, T b) {
+  u64 x = a < 0 ? 0 - (u64)a : a, y = b < 0 ? 0 - (u64)b : b;
+  while (y != 0) { u64 rest = x % y; x = y; y = rest; }
+  return (T)x;
+}
+
+template <typename T> ROUTINE T shift_left(T x, T count) { return (u64)count < 8 * sizeof(T) ? (u64)x << count : 0; }
+template <typename T> ROUTINE T shift_right(T x, T count) { return (u64)count < 8 * sizeof(T) ? x >> count : x < 0 ? -1 : 0; }
+
+// Four calls that differ only in `word` share their rounds once they are inlined.
+ROUTINE i64 philox(i64 key, i64 offset, i64 block, i64 word) {
+  unsigned k0 = low_word(key), k1 = high_word(key);
+  unsigned c0 = low_word(offset), c1 = high_word(offset), c2 = low_word(block), c3 = high_word(block);
+#pragma unroll
+  for (int round = 0; round < 10; ++round, k0 += 0x9E3779B9u, k1 += 0xBB67AE85u) {
+    u64 low = (u64)c0 * 0xD2511F53u, high = (u64)c2 * 0xCD9E8D57u;
+    c0 = high_word(high) ^ c1 ^ k0; c2 = high_word(low) ^ c3 ^ k1;
+    c1 = low_word(high); c3 = low_word(low);
+  }
+  return word & 2 ? (word & 1 ? c3 : c2) : (word & 1 ? c1 : c0);
+}
+
+// For elements that are narrower than the hardware's atomic operations.
+template <typename T, typename Change> ROUTINE void atomic_update(T* p, Change change) {
+  unsigned* word = (unsigned*)((u64)p & ~3ull);
+  unsigned shift = 8 * ((u64)p & 3), mask = ((1u << 8 * sizeof(T)) - 1) << shift, seen = 0, old;
+  do {
+    old = seen;
+    seen = compare_and_swap(word, old, (old & ~mask) | ((unsigned)change((T)((old & mask) >> shift)) << shift & mask));
+  } while (seen != old);
+}

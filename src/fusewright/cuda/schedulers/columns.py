@@ -1,0 +1,104 @@
+"""Reductions and normalisations over outer or middle axes. Lanes lie along an axis that is kept."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fusewright.cuda.device import MAX_THREADS, WARP, Device
+from fusewright.cuda.schedulers.layout import (
+    Across,
+    Along,
+    ceil,
+    divide_across,
+    divide_along,
+    merged,
+    power_of_two,
+)
+from fusewright.cuda.schedulers.rows import HELD_BYTES, in_shared_memory
+from fusewright.cuda.schedulers.vectors import Vectors, choose_vectors, reads_in_flight
+from fusewright.ir.scalar import Scalar
+from fusewright.ir.symbolic import product
+from fusewright.kernel import sweeps
+from fusewright.kernel.form import Part
+from fusewright.kernel.schedule import Schedule, Storage, swept_axes
+from fusewright.kernel.sizes import SizeClass
+
+THREADS = 256
+WHOLE_WIDTH = 128
+"""Up to this many vectors, a block takes all of the innermost axis and reads one run of memory."""
+
+
+def schedule_columns(part: Part, sizes: SizeClass, device: Device) -> Schedule:
+    swept = swept_axes(part)
+    vectors = choose_vectors(part, part.axes[-1], sizes, may_peel=False)
+    length = sizes.bound(product(axis.extent for axis in swept))
+    resident = device.multiprocessors * 2 * MAX_THREADS
+    kept = sizes.rough(
+        product(x.extent for x in part.axes if x not in swept) // vectors.lanes, 2 * resident
+    )
+    inner = vectors.axis.extent // vectors.lanes
+    width = sizes.bound(inner) if sizes.at_most(inner, WHOLE_WIDTH) else None
+    unroll = reads_in_flight(part, vectors.lanes)
+    if sweeps.count_sweeps(part, swept) > 1:
+        held = sweeps.with_two_pass_moments(part, swept)
+        crossing = sweeps.crossing_values(held, swept)
+        most = max(
+            min(HELD_BYTES // (vectors.lanes * sum(x.dtype.itemsize for x in crossing) or 1), 16), 1
+        )
+        narrowest = min(WARP // min(vectors.lanes, 8), power_of_two(kept))
+        if (threads := power_of_two(ceil(length, most))) * narrowest <= 2 * THREADS:
+            along = Along(threads, ceil(length, threads))
+            across = Across(max(THREADS // threads, narrowest))
+            return _apply(held, sizes, vectors, along, across, None, crossing, Storage.REGISTERS)
+        loads = sweeps.streamed_loads(held, swept)
+        vector_bytes = vectors.lanes * sum(load.dtype.itemsize for load in loads)
+        staged = in_shared_memory(length, vector_bytes, ceil(kept, narrowest), device, narrowest)
+        if loads and staged is not None and staged.cluster * staged.threads * vectors.lanes <= 4096:
+            return _apply(
+                held, sizes, vectors, staged, Across(narrowest), None, loads, Storage.SCRATCH
+            )
+    part = sweeps.with_online_softmax(part)
+    if length <= 2 * unroll or (kept >= resident and width is None):
+        # Each thread has a column to itself.
+        trips = ceil(length, 2 * unroll) if length > 2 * unroll else 1
+        along = Along(1, min(ceil(length, trips), 16), trips=None)
+        rows = max(unroll // along.unroll, 1) if kept >= resident else 1
+        return _apply(part, sizes, vectors, along, Across(THREADS // 2, rows), None)
+    across = Across(width or (WARP if vectors.lanes > 2 else 2 * WARP))
+    if width is None and kept < resident // 16 and length <= 64 * unroll * 8:
+        across = Across(across.threads // 4)  # Small work: more blocks, each done sooner.
+    threads = min(THREADS // across.threads, power_of_two(ceil(length, unroll)))
+    blocks = ceil(kept, across.threads)
+    partials = min(resident // THREADS // blocks, length // (threads * unroll * 4))
+    along = Along(
+        threads,
+        min(unroll, ceil(length, threads)),
+        partials=partials if partials > 1 else 1,
+        trips=None,
+    )
+    if threads * across.threads < THREADS // 2:
+        across, width = Across(THREADS // threads), None
+    return _apply(part, sizes, vectors, along, across, width)
+
+
+def _apply(
+    part: Part,
+    sizes: SizeClass,
+    vectors: Vectors,
+    along: Along,
+    across: Across,
+    width: int | None,
+    staged: Sequence[Scalar] = (),
+    storage: Storage = Storage.REGISTERS,
+) -> Schedule:
+    schedule = Schedule(part, sizes)
+    inner = vectors.apply(schedule)
+    kept = [axis for axis in part.axes[:-1] if axis not in schedule.swept]
+    columns = merged(schedule, [*kept, inner if width is None else schedule.pad(inner, width)])
+    team = divide_along(
+        schedule, merged(schedule, [x for x in part.axes if x in schedule.swept]), along
+    )
+    schedule.reorder(team, divide_across(schedule, columns, across))
+    for value in staged:
+        schedule.stage(value, storage)
+    return schedule

@@ -1,0 +1,172 @@
+"""Reductions and normalisations along the innermost axis.
+
+A row that is swept more than once is held: in the registers of a few threads or of a block, else
+in the shared memory of a block or a cluster. A row that fits nowhere is read again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fusewright.cuda.device import MAX_THREADS, WARP, Device
+from fusewright.cuda.schedulers.layout import (
+    Across,
+    Along,
+    ceil,
+    divide_across,
+    divide_along,
+    fit_threads,
+    merged,
+    power_of_two,
+)
+from fusewright.cuda.schedulers.vectors import Vectors, choose_vectors, reads_in_flight
+from fusewright.ir.scalar import Scalar
+from fusewright.ir.symbolic import product
+from fusewright.kernel import sweeps
+from fusewright.kernel.form import Part
+from fusewright.kernel.schedule import Schedule, Storage, swept_axes
+from fusewright.kernel.sizes import SizeClass
+
+SMALLEST_BLOCK = 128
+HELD_BYTES = 128
+"""Registers of one thread that a row may fill, in bytes."""
+REGISTER_THREADS = 512
+STAGED_BYTES = 56 * 1024
+"""Shared memory for one block, such that four fit and some always have reads in flight."""
+STAGED_THREADS = 256
+STREAMING_THREADS = 256
+
+
+def schedule_rows(part: Part, sizes: SizeClass, device: Device) -> Schedule:
+    swept = swept_axes(part)
+    vectors = choose_vectors(part, part.axes[-1], sizes, may_peel=len(swept) == 1)
+    count = sizes.bound(product(axis.extent for axis in swept)) // vectors.lanes
+    row_count = product(axis.extent for axis in part.axes if axis not in swept)
+    # Few rows of a length that one warp covers gain nothing from more threads.
+    plenty = device.multiprocessors * MAX_THREADS // min(count, 4 * STREAMING_THREADS) * 4
+    rows = (
+        plenty
+        if count <= 4 * WARP and not isinstance(row_count, int)
+        else sizes.rough(row_count, plenty)
+    )
+    unroll = reads_in_flight(part, vectors.lanes)
+    if sweeps.count_sweeps(part, swept) > 1:
+        held = sweeps.with_two_pass_moments(part, swept)
+        crossing = sweeps.crossing_values(held, swept)
+        if along := _in_registers(crossing, vectors, count, rows, unroll, device):
+            return _apply(held, sizes, vectors, along, rows, device, crossing, Storage.REGISTERS)
+        loads = sweeps.streamed_loads(held, swept)
+        vector_bytes = vectors.lanes * sum(load.dtype.itemsize for load in loads)
+        if loads and (along := in_shared_memory(count, vector_bytes, rows, device)):
+            return _apply(held, sizes, vectors, along, rows, device, loads, Storage.SCRATCH)
+    along = _streaming(vectors, count, rows, unroll, device)
+    return _apply(sweeps.with_online_softmax(part), sizes, vectors, along, rows, device)
+
+
+def fewest_threads(vectors: Vectors) -> int:
+    """Enough to use whole sectors of memory, and to take the ends of a peeled row in one step."""
+    return 2 * vectors.lanes if vectors.start is not None else 8 if vectors.lanes > 1 else 4
+
+
+def in_shared_memory(
+    count: int, vector_bytes: int, rows: int, device: Device, across: int = 1
+) -> Along | None:
+    cluster = min(
+        power_of_two(ceil(count * vector_bytes * across, STAGED_BYTES)), device.largest_cluster
+    )
+    while cluster < min(device.largest_cluster, 8) and rows * cluster < device.multiprocessors:
+        cluster *= 2
+    share = ceil(count, cluster)
+    size = share * vector_bytes * across
+    if size > device.shared_bytes // 2 - 4096 and (
+        cluster > 1 or size > device.shared_bytes - 4096
+    ):
+        return None
+    most = (
+        STAGED_THREADS
+        if size <= STAGED_BYTES and rows * cluster > device.multiprocessors
+        else 2 * STAGED_THREADS
+    ) // across
+    step = max(WARP // across, 1)
+    options = [
+        Along(threads, unroll, cluster, trips=ceil(share, threads * unroll))
+        for threads in range(most, most * 5 // 8, -step)
+        for unroll in (2, 3, 1)
+    ]
+    tightest = min(option.chunk * (option.trips or 1) for option in options)
+    along = next(x for x in options if x.chunk * (x.trips or 1) <= 1.03 * tightest)
+    fits = (
+        along.threads * along.unroll * (along.trips or 1) * vector_bytes * across
+        <= device.shared_bytes - 4096
+    )
+    return along if fits else None
+
+
+def _in_registers(
+    crossing: Sequence[Scalar], vectors: Vectors, count: int, rows: int, unroll: int, device: Device
+) -> Along | None:
+    # A value that is made from another takes its place, so the widest counts twice over at most.
+    widths = [value.dtype.itemsize for value in crossing]
+    held = vectors.lanes * max(min(sum(widths), 2 * max(widths, default=0) - 2), *widths, 1)
+    most = max(min(HELD_BYTES // held, 16), 1)
+    if rows <= device.multiprocessors:
+        return fit_threads(count, range(1, most + 1), MAX_THREADS // 2, WARP) or _few_long(
+            count, most, rows, device
+        )
+    first = min(max(unroll, 2), most)
+    unrolls = [first, *range(first - 1, first // 2, -1), *range(first + 1, most + 1)]
+    return fit_threads(count, unrolls, REGISTER_THREADS, fewest_threads(vectors))
+
+
+def _few_long(count: int, most: int, rows: int, device: Device) -> Along | None:
+    """With multiprocessors to spare, a cluster holds a row in registers."""
+    cluster = min(power_of_two(device.multiprocessors // rows + 1) // 2, device.largest_cluster, 8)
+    along = fit_threads(ceil(count, cluster), range(1, most + 1), MAX_THREADS, WARP)
+    return along and Along(along.threads, along.unroll, cluster)
+
+
+def _streaming(vectors: Vectors, count: int, rows: int, unroll: int, device: Device) -> Along:
+    if rows <= device.multiprocessors:
+        along = fit_threads(count, range(1, unroll + 1), MAX_THREADS // 2, WARP) or _few_long(
+            count, unroll, rows, device
+        )
+    else:
+        unrolls = [
+            unroll,
+            *range(unroll - 1, unroll // 2, -1),
+            *range(unroll + 1, min(2 * unroll, 16) + 1),
+        ]
+        along = fit_threads(count, unrolls, STREAMING_THREADS, fewest_threads(vectors))
+    if along is not None:
+        return along
+    resident = device.multiprocessors * 2 * MAX_THREADS // STREAMING_THREADS
+    partials = max(min(resident // rows, count // (STREAMING_THREADS * unroll)), 1)
+    if partials <= 4:
+        return Along(min(power_of_two(partials), 4) * STREAMING_THREADS, unroll, trips=None)
+    return Along(STREAMING_THREADS, unroll, partials=partials, trips=None)
+
+
+def _apply(
+    part: Part,
+    sizes: SizeClass,
+    vectors: Vectors,
+    along: Along,
+    rows: int,
+    device: Device,
+    staged: Sequence[Scalar] = (),
+    storage: Storage = Storage.REGISTERS,
+) -> Schedule:
+    schedule = Schedule(part, sizes)
+    columns = [axis for axis in part.axes[:-1] if axis in schedule.swept]
+    team = divide_along(schedule, merged(schedule, [*columns, vectors.apply(schedule)]), along)
+    kept = [axis for axis in part.axes if axis not in schedule.swept]
+    if kept:
+        threads = max(SMALLEST_BLOCK // along.threads, 1) if along.cluster == 1 else 1
+        unroll = reads_in_flight(part, vectors.lanes) // along.unroll if along.trips == 1 else 1
+        unroll = max(min(unroll, 4, rows // (threads * device.multiprocessors * 4)), 1)
+        schedule.reorder(
+            divide_across(schedule, merged(schedule, kept), Across(threads, unroll)), team
+        )
+    for value in staged:
+        schedule.stage(value, storage)
+    return schedule

@@ -1,0 +1,106 @@
+"""Reductions along rows and along columns in one pass, as in the gradient of a norm.
+
+The grid is persistent. Each thread keeps the same columns for all of its rows and sums them in
+registers, and later rows are read ahead, since few blocks fit beside those registers.
+"""
+
+from __future__ import annotations
+
+import math
+
+from fusewright.cuda.device import MAX_THREADS, VECTOR_BYTES, Device
+from fusewright.cuda.schedulers.layout import (
+    Across,
+    Along,
+    ceil,
+    divide_across,
+    divide_along,
+    fit_threads,
+    merged,
+    power_of_two,
+)
+from fusewright.cuda.schedulers.rows import fewest_threads
+from fusewright.cuda.schedulers.vectors import choose_vectors
+from fusewright.ir.scalar import Load, Reduce
+from fusewright.ir.symbolic import product
+from fusewright.kernel import sweeps
+from fusewright.kernel.form import Part
+from fusewright.kernel.schedule import Loop, Schedule, Storage, swept_axes
+from fusewright.kernel.sizes import SizeClass
+
+SMALLEST_BLOCK = 256
+ELEMENTS = 16
+"""Columns for each thread. Their sums and one row's values fill its 128 registers."""
+RESIDENT_THREADS = 512
+BYTES_AHEAD = 96 * 1024
+"""For each multiprocessor."""
+
+
+def schedule_rows_and_columns(part: Part, sizes: SizeClass, device: Device) -> Schedule:
+    swept = swept_axes(part)
+    kept = [axis for axis in part.axes if axis not in swept]
+    vectors = choose_vectors(part, part.axes[-1], sizes, may_peel=len(swept) == len(kept) == 1)
+    count = sizes.bound(product(axis.extent for axis in swept)) // vectors.lanes
+    sums = sum(x.dtype.itemsize for r in part.find(Reduce) if r.over != swept for x in r.operands)
+    most = max(min(ELEMENTS * 8 // max(sums, 8) // vectors.lanes, 8), 1)
+    along = _along(count, most, fewest_threads(vectors), device)
+    if along.partials == 1:
+        part = sweeps.with_two_pass_moments(part, swept)
+    threads = (
+        max(SMALLEST_BLOCK // along.threads, 1)
+        if along.chunk == along.threads * along.unroll
+        else 1
+    )
+    unroll = 1 if vectors.start is not None else max(min(most // along.unroll, 4), 1)
+    resident = max(RESIDENT_THREADS // (threads * along.threads), 1)
+    blocks = max(device.resident(along.cluster) * resident // along.partials, 1)
+    rows = sizes.rough(product(axis.extent for axis in kept), blocks * threads * unroll * 4)
+    blocks = ceil(rows, threads * unroll * 4)
+    if vectors.start is not None:
+        # Rows a multiple of the lanes apart are aligned alike, so a thread keeps its columns.
+        period = vectors.lanes // math.gcd(vectors.lanes, threads)
+        blocks = max(blocks // period, 1) * period
+
+    schedule = Schedule(part, sizes)
+    columns = [axis for axis in part.axes[:-1] if axis in swept]
+    team = divide_along(schedule, merged(schedule, [*columns, vectors.apply(schedule)]), along)
+    schedule.reorder(
+        divide_across(schedule, merged(schedule, kept), Across(threads, unroll, blocks)), team
+    )
+    streamed = sweeps.streamed_loads(part, swept)
+    row_bytes = (
+        vectors.lanes
+        * along.unroll
+        * unroll
+        * schedule.threads
+        * sum(x.dtype.itemsize for x in streamed)
+    )
+    copies = all(
+        load.dtype.itemsize * vectors.lanes >= VECTOR_BYTES // 4 and not load.lookups
+        for load in streamed
+    )
+    distance = min(
+        ceil(BYTES_AHEAD, max(row_bytes, 1) * resident),
+        4,
+        (device.shared_bytes - 8192) // (max(row_bytes, 1) * resident) - 1,
+    )
+    for load in part.find(Load):
+        if load in streamed and copies and distance > 0:
+            schedule.stage(load, Storage.SCRATCH)
+        elif load.axes & swept:
+            schedule.stage(load, Storage.REGISTERS)
+    for loop in schedule.bound(Loop.SERIAL, swept=False):
+        schedule.prefetch(loop, max(distance, 1))
+    schedule.occupy(resident)
+    return schedule
+
+
+def _along(count: int, most: int, fewest: int, device: Device) -> Along:
+    unrolls = range(most, 0, -1)
+    cluster = power_of_two(ceil(count, most * RESIDENT_THREADS))
+    if cluster <= min(device.largest_cluster, 8):
+        along = fit_threads(ceil(count, cluster), unrolls, MAX_THREADS // 2, fewest)
+        assert along is not None
+        return Along(along.threads, along.unroll, cluster)
+    # The row fits nowhere: blocks take a strip of columns each, and a later launch reads it again.
+    return Along(SMALLEST_BLOCK, most, partials=ceil(count, most * SMALLEST_BLOCK))

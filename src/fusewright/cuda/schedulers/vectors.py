@@ -1,0 +1,78 @@
+"""How wide a thread's accesses along the innermost axis can be."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from fusewright.cuda.device import VECTOR_BYTES
+from fusewright.ir.scalar import Load, Memory
+from fusewright.ir.symbolic import Axis, Int, known_divisor
+from fusewright.kernel.form import Access, Part, Store, stride
+from fusewright.kernel.schedule import Loop, Schedule
+from fusewright.kernel.sizes import SizeClass
+
+SHORTEST_PEELED = 16
+"""Vectors in a row. In shorter rows the two ends are too large a share."""
+
+
+@dataclass(frozen=True)
+class Vectors:
+    axis: Axis
+    lanes: int
+    start: Int | None = None
+    """If set, the axis is peeled to the alignment of a run that starts here."""
+
+    def apply(self, schedule: Schedule, loop: Axis | None = None) -> Axis:
+        """Returns the loop over whole vectors."""
+        loop = self.axis if loop is None else loop
+        if self.start is not None:
+            return schedule.peel(loop, self.lanes, self.start)[0]
+        if self.lanes == 1:
+            return loop
+        vectors, lane = schedule.split(loop, self.lanes)
+        schedule.bind(lane, Loop.VECTOR)
+        return vectors
+
+
+def choose_vectors(part: Part, axis: Axis, sizes: SizeClass, *, may_peel: bool) -> Vectors:
+    """Suits the accesses that move the most bytes. The others go in narrower pieces."""
+    accesses = consecutive_accesses(part, axis)
+    if not accesses:
+        return Vectors(axis, 1)
+    lanes = widest_lanes(accesses)
+    main = max(
+        accesses, key=lambda x: (x.dtype.itemsize * lanes == VECTOR_BYTES, isinstance(x, Store))
+    )
+    start = main.index - axis + sizes.skew(main.buffer, VECTOR_BYTES)
+    aligned = math.gcd(known_divisor(start), known_divisor(axis.extent), lanes)
+    peels = may_peel and aligned < lanes and not main.lookups
+    if peels and not sizes.at_most(axis.extent, SHORTEST_PEELED * lanes - 1):
+        return Vectors(axis, lanes, start)
+    return Vectors(axis, aligned)
+
+
+def consecutive_accesses(part: Part, axis: Axis) -> list[Access]:
+    """Of the accesses that run through memory along `axis`, those that vary with the most axes."""
+    found = [x for x in part.accesses if x.buffer.memory is Memory.GLOBAL and stride(x, axis) == 1]
+    most = max((len(access.axes) for access in found), default=0)
+    return [access for access in found if len(access.axes) == most]
+
+
+def widest_lanes(accesses: list[Access]) -> int:
+    """A full vector of the element size that carries the most bytes."""
+    counts = Counter(access.dtype.itemsize for access in accesses)
+    return VECTOR_BYTES // max(sorted(counts), key=lambda size: size * counts[size])
+
+
+def bytes_read(part: Part) -> int:
+    """For one element, leaving out what is broadcast and so comes from a cache."""
+    loads = [load for load in part.find(Load) if load.axes == frozenset(part.axes)]
+    return sum(load.dtype.itemsize for load in loads)
+
+
+def reads_in_flight(part: Part, lanes: int, target_bytes: int = 64) -> int:
+    """How many vectors a thread should read before it uses one."""
+    wanted = target_bytes // (max(bytes_read(part), 2) * lanes)
+    return max(1, min(wanted, 16 if lanes == 1 else 8, 64 // lanes))

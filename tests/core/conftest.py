@@ -1,0 +1,18 @@
+import pytest
+import torch
+from core.targets import GPU, Target
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", "host-sm90", GPU])
+def target(request):
+    return Target(request.param)
+
+
+@pytest.fixture(params=["host-sm90", GPU])
+def cuda_target(request):
+    return Target(request.param)

@@ -1,0 +1,65 @@
+"""Runs a PyTorch function on a chosen back end, the host-run CUDA ones included."""
+
+import functools
+from unittest import mock
+
+import pytest
+import torch
+from host_cuda import SMALL_AMPERE, SMALL_HOPPER, HostCuda
+
+from benchmarks import accuracy
+from fusewright.frontend import compiled
+from fusewright.runtime.backends import backend_for
+from fusewright.runtime.driver import compile_graph
+
+
+class Target:
+    def __init__(self, name):
+        self.name = name
+        self.device = "cuda" if name == "gpu" else "cpu"
+        self.is_cuda = name != "cpu"
+        self.plans = []
+
+    def compile(self, fn, dynamic=False):
+        torch._dynamo.reset()
+        optimized = torch.compile(fn, backend="fusewright", dynamic=dynamic, fullgraph=True)
+
+        def record(graph):
+            self.plans.append(compile_graph(graph, _backends(self.name)))
+            return self.plans[-1]
+
+        def call(*inputs):
+            with mock.patch.object(compiled, "compile_graph", record):
+                return optimized(*inputs)
+
+        return call
+
+    def check(self, fn, *inputs, dynamic=False):
+        self.check_result(fn, inputs, self.compile(fn, dynamic)(*inputs))
+
+    def check_result(self, fn, inputs, actual):
+        assert self.plans, "nothing was compiled"
+        accuracy.check(fn, inputs, actual)
+
+    def randn(self, *shape, dtype=torch.float32):
+        return torch.randn(shape, device=self.device).to(dtype)
+
+    @property
+    def runners(self):
+        return [step.runner for step in self.plans[-1].recipe.steps if hasattr(step, "runner")]
+
+    @property
+    def schedule(self):
+        launches = (x for runner in self.runners for x in runner.variants[-1].variant.launches)
+        return "\n\n".join(launch.schedule for launch in launches)
+
+
+@functools.cache
+def _backends(name):
+    if name in ("cpu", "gpu"):
+        return backend_for
+    backend = HostCuda(SMALL_HOPPER if name == "host-sm90" else SMALL_AMPERE)
+    return lambda device: backend
+
+
+GPU = pytest.param("gpu", marks=pytest.mark.gpu)

@@ -1,0 +1,112 @@
+"""Every CUDA scheduler, at sizes with tails. Each case names a step that its schedule must have."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from core.targets import Target
+
+from benchmarks import workloads
+
+BF16, F32 = torch.bfloat16, torch.float32
+
+
+def softmax(x):
+    return x.softmax(-1)
+
+
+def layer_norm(x):
+    return F.layer_norm(x, x.shape[-1:], x[0], x[-1])
+
+
+def layer_norm_backward(x):
+    mean, scale = x[:, :1].float(), x[:, 1:2].float().abs()
+    return workloads.layernorm_backward(x.flip(0), x, x[0], mean, scale)
+
+
+def shifted(x):
+    return x[:, 1:] * 3 + x[:, :-1]
+
+
+def transposed(x):
+    return x.transpose(-1, -2).contiguous()
+
+
+def both_layouts(x):
+    y = x.relu() + x[0]
+    return y, y.t().contiguous() * 2
+
+
+CASES = {
+    "pointwise": (lambda x: x * 2 + 1, (37, 104), BF16, "vector"),
+    "pointwise-odd": (lambda x: x * 2 + 1, (37, 103), BF16, "peel"),
+    "pointwise-odd-rows": (lambda x: x + x[0] * x[:, :1], (9, 301), BF16, "peel"),
+    "pointwise-shifted": (shifted, (9, 257), BF16, "vector"),
+    "pointwise-widening": (lambda x: (x.float(), x > 0), (9, 256), BF16, "vector"),
+    "transpose": (transposed, (136, 200), BF16, "unswitch"),
+    "transpose-odd": (transposed, (231, 201), BF16, "unswitch"),
+    "transpose-odd-rows": (transposed, (2, 200, 201), F32, "unswitch"),
+    "transpose-from-short": (transposed, (2501, 7), BF16, "unswitch"),
+    "transpose-to-short": (transposed, (6, 3001), F32, "unswitch"),
+    "transpose-both-layouts": (both_layouts, (200, 264), F32, "unswitch"),
+    "rows-in-a-warp": (softmax, (333, 40), BF16, "registers"),
+    "rows-in-a-block": (softmax, (301, 2056), BF16, "registers"),
+    "rows-peeled": (layer_norm, (301, 1001), BF16, "peel"),
+    "rows-short": (softmax, (9001, 7), BF16, "unswitch"),
+    "rows-short-shared": (layer_norm, (1301, 101), F32, "unswitch"),
+    "rows-short-sum": (lambda x: x.sum(-1), (3001, 33), BF16, "unswitch"),
+    "rows-staged": (layer_norm, (3, 40_000), BF16, "scratch"),
+    "rows-cluster": (softmax, (3, 100_003), BF16, "cluster"),
+    "rows-too-long": (softmax, (1, 1_000_003), F32, "rfactor"),
+    "rows-too-long-moments": (layer_norm, (2, 600_000), F32, "rfactor"),
+    "rows-over-two-axes": (lambda x: x - x.mean((0, 2), True), (5, 3, 196), F32, "merge"),
+    "sum-rows": (lambda x: x.sum(-1), (40, 20_001), BF16, "peel"),
+    "sum-all": (lambda x: x.sum(), (300_001,), F32, "rfactor"),
+    "argmax": (lambda x: x.round().argmax(-1), (7, 3001), F32, "thread"),
+    "argmax-all": (lambda x: x.round().argmin(), (200_000,), BF16, "thread"),
+    "variance": (lambda x: torch.var_mean(x + 100, -1), (7, 5000), F32, "thread"),
+    "columns": (lambda x: x.sum(0), (3001, 264), BF16, "rfactor"),
+    "columns-odd": (lambda x: x.amax(0), (301, 1001), BF16, "thread"),
+    "columns-narrow": (lambda x: x.sum(1), (3, 2001, 7), BF16, "thread"),
+    "columns-few-rows": (lambda x: x.sum(1), (30, 5, 520), F32, "unroll"),
+    "columns-variance": (lambda x: x.var(0), (1001, 16), F32, "thread"),
+    "columns-held": (lambda x: x.softmax(1), (3, 100, 72), BF16, "registers"),
+    "columns-staged": (lambda x: x.softmax(0), (3001, 40), BF16, "scratch"),
+    "columns-too-long": (lambda x: (x - x.mean(0)) / x.std(0), (70_001, 8), F32, "rfactor"),
+    "both-short": (layer_norm_backward, (1501, 7), BF16, "prefetch"),
+    "both": (layer_norm_backward, (301, 776), BF16, "prefetch"),
+    "both-peeled": (layer_norm_backward, (301, 1001), BF16, "peel"),
+    "both-cluster": (layer_norm_backward, (21, 12_296), F32, "cluster"),
+    "both-too-long": (layer_norm_backward, (19, 70_001), BF16, "rfactor"),
+    "scan-rows": (lambda x: x.cumsum(-1), (37, 3000), F32, "thread"),
+    "scan-short-rows": (lambda x: x.cumsum(-1) * 2, (301, 13), F32, "thread"),
+    "scan-columns": (lambda x: x.cumsum(1), (3, 301, 20), F32, "thread"),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_scheduler_is_right_and_repeatable(name, cuda_target):
+    fn, shape, dtype, step = CASES[name]
+    x = cuda_target.randn(*shape, dtype=dtype)
+    compiled = cuda_target.compile(fn)
+    first = compiled(x)
+    cuda_target.check_result(fn, [x], first)
+    torch.testing.assert_close(compiled(x), first, rtol=0, atol=0)
+    if cuda_target.name != "gpu":  # A real device has more multiprocessors, and chooses otherwise.
+        assert step in cuda_target.schedule
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=pytest.mark.slow) if i % 3 else n for i, n in enumerate(CASES)]
+)
+def test_a_scheduler_is_right_for_symbolic_sizes_and_a_misaligned_pointer(name, cuda_target):
+    fn, shape, dtype, _ = CASES[name]
+    x = cuda_target.randn(1 + torch.Size(shape).numel(), dtype=dtype)[1:].view(shape).detach()
+    cuda_target.check(fn, x, dynamic=True)
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case[3] == "cluster"])
+def test_long_rows_are_right_on_a_device_without_clusters(name):
+    fn, shape, dtype, _ = CASES[name]
+    target = Target("host-sm80")
+    target.check(fn, target.randn(*shape, dtype=dtype))
+    assert "cluster" not in target.schedule

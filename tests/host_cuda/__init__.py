@@ -1,0 +1,106 @@
+"""Runs emitted CUDA on the host, so that indices, tails and barriers execute without a GPU.
+
+A test instrument: it says nothing of speed, and replaces no run on a GPU.
+"""
+
+import ctypes
+import functools
+import re
+import struct
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+
+from fusewright.cuda import nvrtc
+from fusewright.cuda.device import Device
+from fusewright.cuda.emitter import ENTRY
+from fusewright.cuda.target import CudaTarget
+from fusewright.native import cache, jit
+from fusewright.native.launcher import Entry
+
+HERE = Path(__file__).parent
+# Two multiprocessors, so that small tensors reach the schedules of large ones.
+SMALL_HOPPER = Device(90, 2, 227 * 1024, lambda cluster: 2)
+SMALL_AMPERE = Device(80, 2, 163 * 1024)
+
+_FLAGS = "-std=c++17 -O0 -w -shared -fPIC -fno-strict-aliasing -ffp-contract=off -U_FORTIFY_SOURCE"
+_CHECKS = "-fsanitize=alignment -fno-sanitize-recover=all"
+_FAILURES = {1: IndexError("index out of range"), 2: "deadlock", 3: "bad access to shared memory"}
+
+
+def _build(source, flags=""):
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder, "kernel.so")
+        command = ["g++", *f"{_FLAGS} {flags}".split(), f"-I{HERE}", "-xc++", "-", "-o", output]
+        done = subprocess.run(command, input=source, text=True, capture_output=True)
+        assert done.returncode == 0, done.stderr[:3000]
+        return output.read_bytes()
+
+
+def _load(binary, mode=ctypes.RTLD_LOCAL):
+    # The loader knows a library by its inode, which a deleted file would give to the next.
+    path = Path(tempfile.mkdtemp(dir=_libraries().name), "kernel.so")
+    path.write_bytes(binary)
+    return ctypes.CDLL(str(path), mode)
+
+
+@functools.cache
+def _libraries():
+    return tempfile.TemporaryDirectory()
+
+
+@functools.cache
+def _machine():
+    source = (HERE / "machine.cpp").read_text()
+    header = (HERE / "hardware.h").read_text()
+    return _load(
+        cache.compiled(header, source, lambda text: _build(text, "-O2")), ctypes.RTLD_GLOBAL
+    )
+
+
+class HostCuda(CudaTarget):
+    """A back end for CPU tensors. Every kernel is also compiled by NVRTC for the device."""
+
+    compiles_in_parallel = False
+    current_stream = None
+
+    def __init__(self, device=SMALL_HOPPER):
+        super().__init__(device)
+        header = (HERE / "hardware.h").read_text()
+        self.fingerprint = (
+            f"host {_FLAGS} {_CHECKS} {header} {nvrtc.fingerprint(device.capability)}"
+        )
+
+    def compile(self, source):
+        nvrtc.compile_source(source, self.device.capability)
+        parameters = re.search(rf"{ENTRY}\((.*)\)", source)[1].split(", ")
+        types = [p.replace("__restrict__", "").rsplit(" ", 1)[0] for p in parameters]
+        words = ", ".join(f"bits_as<{kind}>(words[{i}])" for i, kind in enumerate(types))
+        caller = f'extern "C" void call(const long long* words) {{ {ENTRY}({words}); }}'
+        text = f'#include "hardware.h"\n{nvrtc.header("routines.cuh")}{source}{caller}'
+        return _build(text, _CHECKS)
+
+    def load(self, binary, function):
+        assert function.threads <= 1024 and function.scratch_bytes <= self.device.shared_bytes
+        assert function.cluster <= self.device.largest_cluster
+        launch, library = jit.address_of(_machine().launch), _load(binary)
+        shape = function.threads, function.cluster, function.scratch_bytes
+        call = jit.address_of(library.call)
+        return lambda blocks: Entry(launch, struct.pack("5q", call, blocks, *shape), library)
+
+    def fail(self, status):
+        failure = _FAILURES[status]
+        raise failure if isinstance(failure, Exception) else AssertionError(failure)
+
+    def allocator(self, static_bytes):
+        def poisoned(shape, strides, dtype):
+            tensor = torch.empty_strided(shape, strides, dtype=dtype)
+            tensor.untyped_storage().fill_(0xFF)
+            return tensor
+
+        return poisoned
+
+    def library_function(self, node):
+        return None

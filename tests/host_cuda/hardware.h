@@ -1,0 +1,104 @@
+// Stands in for `hardware.cuh`: the threads of one cluster run as fibers on one host thread.
+// A fiber runs until it waits, so a missing barrier shows as a read of poisoned scratch.
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define ROUTINE static inline
+#define KERNEL(threads, resident) static void
+#define CLUSTER(blocks)
+
+struct Barrier { int arrived, generation; };
+struct PendingCopy { void* to; const void* from; int bytes, group; };
+struct Fiber {
+  unsigned block, thread;
+  char* scratch;
+  Barrier *block_barrier, *warp_barrier;
+  unsigned* mailboxes;
+  int done, committed, copy_count;
+  PendingCopy* copies;
+};
+struct Machine { Fiber* current; Barrier cluster; int threads, blocks, fault; long scratch_bytes; char* first_scratch; };
+extern "C" { extern Machine machine; void yield_fiber(); void wait_at(Barrier*, int); void stop(int); }
+
+#define scratch (machine.current->scratch)
+ROUTINE unsigned block_index() { return machine.current->block; }
+ROUTINE unsigned thread_index() { return machine.current->thread; }
+ROUTINE void fail(const char*) { stop(1); }
+ROUTINE void barrier() { wait_at(machine.current->block_barrier, machine.threads); }
+ROUTINE void cluster_barrier() { wait_at(&machine.cluster, machine.threads * machine.blocks); }
+ROUTINE void cluster_start() { cluster_barrier(); }
+ROUTINE void await_previous_kernel() {}
+template <typename T> ROUTINE T* in_block(T* own, int block) {
+  if (block < 0 || block >= machine.blocks) stop(3);
+  return (T*)((char*)own - scratch + machine.first_scratch + block * machine.scratch_bytes);
+}
+
+static unsigned word_from(unsigned x, int lane) {
+  Fiber* self = machine.current;
+  self->mailboxes[self->thread % 32] = x;
+  wait_at(self->warp_barrier, 32);
+  x = self->mailboxes[lane & 31];
+  wait_at(self->warp_barrier, 32);
+  return x;
+}
+ROUTINE unsigned word_xor(unsigned x, int distance) { return word_from(x, thread_index() ^ distance); }
+
+// Copies land only when they are waited for.
+template <int bytes> ROUTINE void copy_async(void* to, const void* from) {
+  Fiber* self = machine.current;
+  if (((size_t)to | (size_t)from) % bytes || self->copy_count == 256) stop(3);
+  self->copies[self->copy_count++] = {to, from, bytes, self->committed};
+}
+ROUTINE void commit() { ++machine.current->committed; }
+template <int pending> ROUTINE void await() {
+  Fiber* self = machine.current;
+  int kept = 0;
+  for (int i = 0; i < self->copy_count; ++i) {
+    PendingCopy copy = self->copies[i];
+    if (copy.group < self->committed - pending) memcpy(copy.to, copy.from, copy.bytes);
+    else self->copies[kept++] = copy;
+  }
+  self->copy_count = kept;
+}
+
+template <typename To, typename From> ROUTINE To bits_as(From x) { To y; memcpy(&y, &x, sizeof y); return y; }
+ROUTINE float __uint_as_float(unsigned x) { return bits_as<float>(x); }
+ROUTINE unsigned __float_as_uint(float x) { return bits_as<unsigned>(x); }
+ROUTINE double __longlong_as_double(long long x) { return bits_as<double>(x); }
+ROUTINE long long __double_as_longlong(double x) { return bits_as<long long>(x); }
+ROUTINE unsigned opaque(unsigned x) { return x; }
+
+static unsigned to_bfloat16(float x) {
+  unsigned bits = __float_as_uint(x);
+  return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+static unsigned to_float16(float x) { return bits_as<unsigned short>((_Float16)x); }
+static float from_bfloat16(unsigned x) { return __uint_as_float(x << 16); }
+static float from_float16(unsigned x) { return bits_as<_Float16>((unsigned short)x); }
+ROUTINE float widen_float16(unsigned short x) { return from_float16(x); }
+#define PAIRED(name, sign, type) static unsigned name##_##type(unsigned a, unsigned b) { \
+  return narrow_##type(from_##type(a) sign from_##type(b), from_##type(a >> 16) sign from_##type(b >> 16)); }
+#define PAIRS(type) \
+  static unsigned narrow_##type(float low, float high) { return to_##type(low) | to_##type(high) << 16; } \
+  PAIRED(add, +, type) PAIRED(sub, -, type) PAIRED(mul, *, type)
+PAIRS(bfloat16)
+PAIRS(float16)
+
+ROUTINE float maximum(float a, float b) { return a != a || a > b ? a : b; }
+ROUTINE float minimum(float a, float b) { return a != a || a < b ? a : b; }
+ROUTINE float approximate_exp2(float x) { return exp2f(x); }
+ROUTINE float approximate_reciprocal(float x) { return 1 / x; }
+template <typename T> ROUTINE T rsqrt(T x) { return 1 / sqrt((double)x); }
+template <typename T> ROUTINE T erfinv(T y) {
+  if (!(fabs(y) < 1) || y == 0) return fabs(y) == 1 ? y * INFINITY : y == 0 ? y : NAN;
+  double low = 0, high = 7;
+  for (int step = 0; step < 200; ++step) (erf((low + high) / 2) < fabs(y) ? low : high) = (low + high) / 2;
+  return copysign(low, (double)y);
+}
+template <typename T> ROUTINE void atomic_add(T* p, T x) { *p += x; }
+ROUTINE unsigned compare_and_swap(unsigned* p, unsigned expected, unsigned x) {
+  unsigned old = *p;
+  if (old == expected) *p = x;
+  return old;
+}
