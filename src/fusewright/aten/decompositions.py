@@ -92,6 +92,7 @@ FOR_TRAINING: dict[Any, Callable[..., Any]] = {
     aten.nll_loss_backward.default: _nll_loss_backward,
     aten.nll_loss2d_backward.default: _nll_loss_backward,
     aten.transpose.int: _transpose,
+    aten.detach.default: aten.alias.default,
 }
 """Min-cut neither recomputes these nor sees through them, so whole they cost memory."""
 

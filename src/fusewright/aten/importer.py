@@ -21,7 +21,7 @@ from fusewright.aten.lowerings import LOWERINGS
 from fusewright.aten.lowerings.random import is_key_draw
 from fusewright.aten.operands import as_tensor, resized
 from fusewright.aten.sources import name_of, source_of
-from fusewright.errors import GraphError
+from fusewright.errors import CompilerError, GraphError, InputError
 from fusewright.ir import dtypes
 from fusewright.ir.graph import HOST, Graph, Mutation, TensorType, Value, located
 from fusewright.ir.symbolic import Sym
@@ -84,8 +84,7 @@ class _Importer:
         self.builder.evaluate_foreign_sizes()
         for node in self.nodes:
             if node.op in ("call_function", "get_attr"):
-                with located(source_of(node)):
-                    self.values[node] = self.placed(node, self.translate(node))
+                self.add(node)
         results = [self.result(node) for node in self.returned]
         graph = Graph(
             tuple(inputs),
@@ -113,6 +112,16 @@ class _Importer:
             if isinstance(example, torch.SymFloat | torch.SymBool):
                 self.builder.name_host_number(example, value)
         return value
+
+    def add(self, node: fx.Node) -> None:
+        source = source_of(node)
+        try:
+            with located(source):
+                self.values[node] = self.placed(node, self.translate(node))
+        except InputError:
+            raise
+        except Exception as fault:  # PyTorch has accepted the call, so the fault is ours.
+            raise CompilerError(f"{type(fault).__name__}: {fault}", at=source) from fault
 
     def translate(self, node: fx.Node) -> Any:
         if node.op == "get_attr":

@@ -10,12 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
-from torch.utils.checkpoint import CheckpointPolicy
+from torch import Tensor
 
 from fusewright import ops
 from fusewright.aten.builder import KEY_LIMIT
-from fusewright.aten.lowerings.random import is_key_draw
 from fusewright.ir import dtypes
 from fusewright.ir.graph import Graph
 
@@ -105,10 +103,3 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.rand_like.default: _of_tensor(_uniform),
     aten.randn_like.default: _of_tensor(_normal),
 }
-
-
-def keep_keys(joint: fx.GraphModule) -> None:
-    """Have the backward pass get each key from the forward pass, even under checkpointing."""
-    for node in joint.graph.nodes:
-        if is_key_draw(node) and "recompute" in node.meta:
-            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE

@@ -30,7 +30,8 @@ def aot_compile(
     forward: Compiler,
     backward: Compiler,
     decompositions: Mapping[Any, Callable[..., Any]],
-    prepare_joint: Callable[[fx.GraphModule], None],
+    before_split: Callable[[fx.GraphModule], None],
+    after_split: Callable[[fx.GraphModule, fx.GraphModule], None],
 ) -> Callable[..., Any]:
     """Trace a Dynamo graph to functional ATen graphs, split by min-cut, and compile each.
 
@@ -43,8 +44,10 @@ def aot_compile(
     from torch._functorch.partitioners import min_cut_rematerialization_partition
 
     def partition(joint: fx.GraphModule, joint_inputs: Any, **options: Any) -> Any:
-        prepare_joint(joint)
-        return min_cut_rematerialization_partition(joint, joint_inputs, **options)
+        before_split(joint)
+        halves = min_cut_rematerialization_partition(joint, joint_inputs, **options)
+        after_split(*halves)
+        return halves
 
     def compile_flat(module: Any, inputs: Sequence[Any]) -> Callable[..., Any]:
         # The graph-safe form passes generators as arguments, and ours are tensors and numbers.
@@ -80,7 +83,7 @@ class ForwardFacts:
     static_inputs: frozenset[int]
     """The parameters and buffers, whose addresses seldom change."""
     needs_wrapper: bool
-    """Whether AOTAutograd has work to do around each call, beyond turning autograd off."""
+    """Whether AOTAutograd has work to do around each call, besides turning modes off."""
 
 
 def forward_facts() -> ForwardFacts:
@@ -95,10 +98,17 @@ def forward_facts() -> ForwardFacts:
         or meta.dynamic_outputs
         or meta.tokens
         or meta.grad_enabled_mutation is not None
-        or torch._C._is_any_autocast_enabled()
     )
     returned = meta.num_forward + len(meta.tokens)
     return ForwardFacts(returned, frozenset(meta.static_input_indices), bool(needs_wrapper))
+
+
+def is_autocast_on() -> bool:
+    return torch._C._is_any_autocast_enabled()
+
+
+def without_autocast() -> Any:
+    return torch._C._DisableAutocast()
 
 
 def is_plain_tensor(x: object) -> bool:
@@ -164,6 +174,18 @@ def real_tensors() -> Iterator[None]:
 
 def writes_arguments(operator: OpOverload) -> bool:
     return operator._schema.is_mutable
+
+
+def argument_named(
+    operator: OpOverload, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """An argument of a call, or its default. None if the op has no such argument."""
+    for position, argument in enumerate(operator._schema.arguments):
+        if argument.name == name:
+            return (
+                args[position] if position < len(args) else kwargs.get(name, argument.default_value)
+            )
+    return None
 
 
 def returns_alias(operator: OpOverload) -> bool:

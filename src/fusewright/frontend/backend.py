@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusewright.aten import random, torch_private
+from fusewright.aten import recomputation, torch_private
 from fusewright.aten.decompositions import decompositions
 from fusewright.frontend.compiled import Boxed, CompiledGraph, Observer
 from fusewright.frontend.settings import Settings, settings_for
@@ -33,19 +33,21 @@ def compile_module(
     inputs: Sequence[Any],
     settings: Settings,
     observer: Observer | None = None,
+    name: str | None = None,
 ) -> Callable[..., Any]:
     """`observer` is shown each plan and its arguments before it runs."""
-    name = torch_private.frame_name()
+    name = name or torch_private.frame_name()
     if reason := torch_private.recompile_reason():
         logger.info("compiling %s again: %s", name, reason)
     training = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
+    has_modes = training or torch_private.is_autocast_on()
     unwrapped: list[Callable[..., Any]] = []
 
     def inference(graph: fx.GraphModule, arguments: Sequence[Any]) -> Boxed:
         facts = torch_private.forward_facts()
         compiled = CompiledGraph(graph, name, settings, observer, facts.static_inputs)
         as_given = len(arguments) == len(inputs) and all(map(_is_plain, inputs))
-        if as_given and not training and not facts.needs_wrapper:
+        if as_given and not has_modes and not facts.needs_wrapper:
             unwrapped.append(compiled.as_function())
         return torch_private.boxed(compiled.as_boxed())
 
@@ -63,8 +65,14 @@ def compile_module(
             i for i, x in enumerate(placeholders) if not x.name.startswith("tangents")
         )
         compiled = CompiledGraph(graph, f"the backward pass of {name}", settings, observer, saved)
-        # Dynamo keeps itself out of the forward call, but autograd makes this one.
-        return torch_private.boxed(torch.compiler.disable(compiled.as_boxed()))
+        run = compiled.as_boxed()
+
+        # Autograd makes this call, wherever the user is: no guard keeps Dynamo or autocast out.
+        def shielded(arguments: list[Any]) -> list[Any]:
+            with torch_private.without_autocast():
+                return run(arguments)
+
+        return torch_private.boxed(torch.compiler.disable(shielded))
 
     wrapped = torch_private.aot_compile(
         module,
@@ -73,7 +81,8 @@ def compile_module(
         forward=forward,
         backward=backward,
         decompositions=decompositions(training=training, fuse_random=settings.fuse_random),
-        prepare_joint=random.keep_keys,
+        before_split=recomputation.keep_keys,
+        after_split=recomputation.settle_library_draws,
     )
     return unwrapped[0] if unwrapped else wrapped
 

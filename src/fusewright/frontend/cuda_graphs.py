@@ -37,12 +37,17 @@ def replayer_for(
     if problem := obstacle(graph):
         logger.warning("%s runs without CUDA graphs: %s", name, problem)
         return None
-    targets = {mutation.target for mutation in graph.mutations}
-    mutated = {i for i, value in enumerate(graph.inputs) if value in targets}
     lends = returned < len(graph.outputs)
     recorder = CudaRecorder(devices.pop(), share_memory=not lends)
     limit = MAX_LENDING_RECORDINGS if lends else MAX_RECORDINGS
-    return Replayer(plan.run_boxed, recorder, static_inputs | mutated, returned, limit)
+    return Replayer(
+        plan.run_boxed, recorder, static_inputs | mutated_inputs(graph), returned, limit
+    )
+
+
+def mutated_inputs(graph: Graph) -> frozenset[int]:
+    targets = {mutation.target for mutation in graph.mutations}
+    return frozenset(i for i, value in enumerate(graph.inputs) if value in targets)
 
 
 def obstacle(graph: Graph) -> str | None:

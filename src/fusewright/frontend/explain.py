@@ -15,6 +15,9 @@ from fusewright.debug.explain import Report
 from fusewright.errors import InputError
 from fusewright.frontend.backend import compile_module
 from fusewright.frontend.settings import Settings
+from fusewright.ir.graph import Graph
+from fusewright.ir.symbolic import Symbol, evaluate
+from fusewright.ops.binding import bindings
 from fusewright.runtime.plan import Plan
 
 
@@ -38,10 +41,11 @@ def reporting(function: Callable[..., Any], report: Report, **options: Any) -> C
     """`function` compiled so that each run is added to `report`. Options are `torch.compile`'s."""
 
     def observe(plan: Plan, arguments: Sequence[Any]) -> None:
-        report.add(plan.describe(arguments))
+        report.add(plan.describe_sizes(_sizes(plan.graph, arguments)))
 
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        return compile_module(module, inputs, Settings(), observe)
+        name = getattr(function, "__qualname__", type(function).__name__)
+        return compile_module(module, inputs, Settings(), observe, name)
 
     def entry(*inputs: Any, **keywords: Any) -> Any:
         return function(*inputs, **keywords)
@@ -50,6 +54,16 @@ def reporting(function: Callable[..., Any], report: Report, **options: Any) -> C
     code = entry.__code__.replace()
     fresh = types.FunctionType(code, entry.__globals__, closure=entry.__closure__)
     return torch.compile(fresh, backend=backend, **options)
+
+
+def _sizes(graph: Graph, arguments: Sequence[Any]) -> dict[Symbol, int]:
+    """Dynamo has checked the arguments, some of which a plan's own guards would not take."""
+    given = dict(zip(graph.inputs, arguments, strict=True))
+    sizes: dict[Symbol, int] = {}
+    for binding in bindings([value.node for value in graph.inputs]):
+        measured = binding.measure.read(given[binding.measure.value])
+        sizes[binding.symbol] = (measured - evaluate(binding.offset, sizes)) // binding.scale
+    return sizes
 
 
 @contextlib.contextmanager

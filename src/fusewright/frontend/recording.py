@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any, Protocol
 
 import torch
@@ -21,8 +21,8 @@ _ALIGNMENT = 64
 
 
 class Recorder(Protocol):
-    def record(self, work: Callable[[], Outputs]) -> tuple[Callable[[], None], Outputs]:
-        """A function that does `work`, and the tensors that it fills. Does not do the work."""
+    def record(self, run: Run, arguments: Sequence[Any]) -> tuple[Callable[[], None], Outputs]:
+        """A function that does the work of `run`, and the tensors that it fills. Does no work."""
 
     def is_recording(self) -> bool: ...
 
@@ -38,14 +38,14 @@ class CudaRecorder:
         self._share_memory = share_memory
         self._pools: dict[Hashable, Any] = {}
 
-    def record(self, work: Callable[[], Outputs]) -> tuple[Callable[[], None], Outputs]:
+    def record(self, run: Run, arguments: Sequence[Any]) -> tuple[Callable[[], None], Outputs]:
         graph, queue = torch.cuda.CUDAGraph(), self.queue()
         stream, pool = _capture_stream(self._device, queue), self._pools.get(queue)
         with (
             torch.cuda.device(self._device),
             torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"),
         ):
-            outputs = work()
+            outputs = run([*arguments])
         if self._share_memory:
             self._pools[queue] = graph.pool()
         return graph.replay, outputs
@@ -88,7 +88,7 @@ class Recording:
             for i in self._copied:
                 fixed[i] = _allocate_like(arguments[i], addresses[i])
             self._targets = [_distinct(fixed[i]) for i in self._copied]
-            self._launch, outputs = recorder.record(partial(run, [*fixed]))
+            self._launch, outputs = recorder.record(run, fixed)
         self._sources: list[Tensor] = []
         self._lent: list[torch.UntypedStorage] = []
         self._exports = [

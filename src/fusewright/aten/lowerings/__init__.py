@@ -13,6 +13,7 @@ from fusewright.aten.lowerings import (
     products,
     random,
     reductions,
+    updates,
     views,
 )
 
@@ -29,5 +30,6 @@ __all__ = [
     "products",
     "random",
     "reductions",
+    "updates",
     "views",
 ]

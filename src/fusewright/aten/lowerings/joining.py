@@ -1,4 +1,4 @@
-"""Ops that put tensors together: concatenation, padding, and writing into a slice."""
+"""Ops that put tensors together: concatenation, rolling, padding and triangles."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from typing import Any
 
 from fusewright import ops
 from fusewright.aten.lowering import Call, lowers
-from fusewright.aten.lowerings.views import constant_step, selected_position, slice_start
 from fusewright.aten.operands import as_tensor, dim_of, move_dims, resized
 from fusewright.ir.graph import Value
 from fusewright.ir.symbolic import Int, product
@@ -80,64 +79,6 @@ def reflection_pad(call: Call, x: Value, widths: Sequence[Int]) -> Value:
 @lowers("replication_pad1d", "replication_pad2d", "replication_pad3d")
 def replication_pad(call: Call, x: Value, widths: Sequence[Int]) -> Value:
     return _pad_from_inside(call, x, widths, mirror=False)
-
-
-def _patched(base: Value, patch: Value, dim: int, start: Int, step: int) -> Value:
-    patch = resized(ops.cast(patch, base.dtype), replace_at(base.shape, dim, patch.shape[dim]))
-    if patch.shape == base.shape:
-        return patch
-    if 0 in patch.shape:
-        return base
-    steps = tuple(step if other == dim else 1 for other in range(base.rank))
-    return ops.SliceUpdate(replace_at([0] * base.rank, dim, start), steps)(base, patch)
-
-
-@lowers("slice_scatter")
-def slice_scatter(
-    call: Call,
-    base: Value,
-    patch: Value,
-    dim: int = 0,
-    start: Int | None = None,
-    _: Any = None,
-    step: Int = 1,
-) -> Value:
-    dim = dim_of(dim, base)
-    return _patched(base, patch, dim, slice_start(start, base.shape[dim]), constant_step(step))
-
-
-@lowers("select_scatter")
-def select_scatter(call: Call, base: Value, patch: Value, dim: int, index: Int) -> Value:
-    dim = dim_of(dim, base)
-    start = selected_position(call, index, base.shape[dim])
-    return _patched(base, ops.unsqueeze(patch, [dim]), dim, start, 1)
-
-
-@lowers("slice_backward")
-def slice_backward(call: Call, grad: Value, _: Any, *window: Any) -> Value:
-    return slice_scatter(call, as_tensor(0, call.type), grad, *window)
-
-
-@lowers("select_backward")
-def select_backward(call: Call, grad: Value, _: Any, dim: int, index: Int) -> Value:
-    return select_scatter(call, as_tensor(0, call.type), grad, dim, index)
-
-
-@lowers("diagonal_scatter")
-def diagonal_scatter(
-    call: Call, base: Value, patch: Value, offset: int = 0, first: int = 0, second: int = 1
-) -> Value:
-    length = patch.shape[-1:]
-    indices = [ops.iota(length, 0, base.device, max(start, 0)) for start in (-offset, offset)]
-    values = move_dims(ops.cast(patch, base.dtype), patch.rank - 1, 1, 0)
-    dims = [dim_of(first, base), dim_of(second, base)]
-    rest = [size for dim, size in enumerate(base.shape) if dim not in dims]
-    return ops.scatter(base, resized(values, (*length, *rest)), indices, dims)
-
-
-@lowers("diagonal_backward")
-def diagonal_backward(call: Call, grad: Value, _: Any, *diagonal: int) -> Value:
-    return diagonal_scatter(call, as_tensor(0, call.type), grad, *diagonal)
 
 
 def _above_diagonal(x: Value) -> Value:

@@ -11,9 +11,9 @@ import torch
 
 from fusewright import ops
 from fusewright.aten.lowering import Call, lowers
-from fusewright.aten.operands import at_least_1d, dim_of, dims_of
+from fusewright.aten.operands import at_least_1d, dim_of, dims_of, resized
 from fusewright.ir.graph import Value
-from fusewright.ir.symbolic import Int, product
+from fusewright.ir.symbolic import Int, at_most, product
 from fusewright.ops import elementwise as ew
 from fusewright.ops.reductions import Kind
 
@@ -88,12 +88,28 @@ def mean(call: Call, x: Value, dims: Dims = None, *_: Any, **__: Any) -> Value:
     return mean_over(ops.widen(ops.cast(x, call.dtype)), dims_of(dims, x))
 
 
+def moments(x: Value, dims: Sequence[int]) -> Sequence[Value]:
+    """The mean and the sum of squared deviations, for a spread that is small beside the mean.
+
+    In float32 a running mean is too coarse for that. Eager's CPU kernel carries float64. On a GPU
+    that is slow, so there the values are measured from the first, which leaves only the spread.
+    """
+    if x.dtype is not torch.float32:
+        return ops.welford(ops.widen(x), dims)
+    if x.device.type == "cpu":
+        return ops.welford(ops.cast(x, torch.float64), dims)
+    if not at_most(1, count_of(x, dims)):
+        return ops.welford(x, dims)
+    first = resized(x, [1 if dim in dims else size for dim, size in enumerate(x.shape)])
+    return mean_over(x, dims), ops.welford(x - first, dims)[1]
+
+
 @lowers("var_mean.correction")
 def var_mean(
     call: Call, x: Value, dims: Dims = None, correction: float | None = None, **_: Any
 ) -> tuple[Value, Value]:
     reduced = dims_of(dims, x)
-    average, squares = ops.welford(ops.widen(x), reduced)
+    average, squares = moments(x, reduced)
     count = ops.full_like(squares, count_of(x, reduced))
     freedom = ew.maximum(count - (1 if correction is None else correction), 0)
     if count_of(x, reduced) == 0:

@@ -1,0 +1,259 @@
+"""Checks the lowerings on PyTorch's own OpInfo samples.
+
+Importing `torch.testing._internal` changes global settings, so this is a program of its own:
+
+    python tests/aten/opinfo_check.py                    # every sample
+    python tests/aten/opinfo_check.py --sample 40 --seed 1
+
+Each sample runs eagerly, forward and backward. Every ATen call that it makes to an op that we
+lower is then compiled alone and compared with eager. `--whole` compiles the sample itself with
+`torch.compile` instead.
+"""
+
+import argparse
+import random
+import re
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing._internal import common_methods_invocations as database
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+sys.path[:0] = map(str, Path(__file__).parents[1:3])
+
+from aten.extra_samples import extra_calls
+
+from benchmarks.accuracy import assert_accurate, float64_reference
+from fusewright.aten.importer import import_graph
+from fusewright.aten.lowerings import LOWERINGS
+from fusewright.runtime.driver import compile_graph
+
+aten = torch.ops.aten
+DTYPES = ("float32", "bfloat16", "int64")
+CUDA_ONLY = ("aten._fused_rms_norm.default", "aten._fused_rms_norm_backward.default")
+FUNCTIONAL_FORMS = {
+    aten._native_batch_norm_legit.default: aten._native_batch_norm_legit_functional.default,
+    aten.copy_.default: aten.copy.default,
+    aten.fill_.Scalar: aten.fill.Scalar,
+    aten.fill_.Tensor: aten.fill.Tensor,
+    aten.zero_.default: aten.zero.default,
+    aten.index_put_.default: aten.index_put.default,
+}
+"""What functionalisation turns these into, since eager code never calls the latter."""
+
+
+def same_layout(x):
+    """A copy with the same strides and offset, in a copy of the whole storage."""
+    x = x.detach()
+    if x.layout is not torch.strided or x._is_zerotensor() or x.is_conj() or x.is_neg():
+        return x.clone()
+    storage = x.untyped_storage().clone()
+    return x.new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())
+
+
+class LoweredCalls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        functional = FUNCTIONAL_FORMS.get(op, op)
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        if str(functional) in LOWERINGS and all(x.layout is torch.strided for x in tensors):
+            self.calls.append(
+                (functional, *tree_map_only(torch.Tensor, same_layout, (args, kwargs or {})))
+            )
+        return op(*args, **(kwargs or {}))
+
+
+def as_function(op, args, kwargs):
+    """The call as a function of its tensors, and those tensors."""
+    leaves, spec = tree_flatten((args, kwargs))
+    places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+
+    def function(*tensors):
+        filled = list(leaves)
+        for place, tensor in zip(places, tensors, strict=True):
+            filled[place] = tensor
+        args, kwargs = tree_unflatten(filled, spec)
+        return [x for x in tree_leaves(op(*args, **kwargs)) if isinstance(x, torch.Tensor)]
+
+    return function, [leaves[place] for place in places]
+
+
+def describe(op, args, kwargs):
+    def brief(x):
+        return f"{x.dtype}{list(x.shape)}:{list(x.stride())}"
+
+    return f"{op}{tree_map_only(torch.Tensor, brief, (args, kwargs))}".replace("torch.", "")
+
+
+def run(function, tensors):
+    torch.manual_seed(0)
+    return function(*map(same_layout, tensors))
+
+
+def kinds(tensors):
+    return [(x.shape, x.dtype) for x in tensors]
+
+
+def compare(name, actual, function, tensors):
+    eager = run(function, tensors)
+    if "empty" in name:
+        assert kinds(actual) == kinds(eager)
+        return
+    try:
+        torch.manual_seed(0)
+        reference = float64_reference(function, tensors)
+    except RuntimeError:  # The op takes no float64.
+        reference = eager
+    # An op that reads its operand's memory, not its elements, has no meaning on a wider copy.
+    reads_memory = "as_strided" in name or ".dtype" in name or "_reshape_alias" in name
+    if reads_memory or [x.shape for x in reference] != [x.shape for x in eager]:
+        reference = eager
+    assert_accurate(actual, eager, reference)
+
+
+def check_call(op, args, kwargs, dynamic):
+    function, tensors = as_function(op, args, kwargs)
+    try:
+        module = make_fx(function, tracing_mode="symbolic" if dynamic else "fake")(*tensors)
+    except Exception:  # PyTorch cannot trace it, so it never reaches a backend.
+        return False
+    imported = import_graph(module)
+    plan = compile_graph(imported.graph)
+    actual = imported.results(run(plan.run, tensors))
+    traced = [node.meta["val"] for node in module.graph.output_node().args[0]]
+    for ours, theirs in zip(actual, traced, strict=True):
+        if all(isinstance(size, int) for size in (*theirs.shape, *theirs.stride())):
+            assert not ours.numel() or ours.stride() == theirs.stride(), "the strides differ"
+    # Tracing and eager can disagree on the statistics that a batch norm saves.
+    if "batch_norm" in str(op) and kinds(actual) != kinds(run(function, tensors)):
+        compare(str(op), actual[:1], lambda *given: function(*given)[:1], tensors)
+    else:
+        compare(str(op), actual, function, tensors)
+    return True
+
+
+def check_whole(info, sample, dynamic):
+    function, tensors = as_function(info.op, (sample.input, *sample.args), sample.kwargs)
+    try:
+        torch._dynamo.reset()
+        expected = torch.compile(function, backend="aot_eager", dynamic=dynamic, fullgraph=True)(
+            *map(same_layout, tensors)
+        )
+        torch.testing.assert_close(
+            expected, function(*map(same_layout, tensors)), equal_nan=True, rtol=0, atol=0
+        )
+    except Exception:  # Random, or PyTorch's tracing does not keep its meaning.
+        return False
+    torch._dynamo.reset()
+    compiled = torch.compile(
+        function,
+        backend="fusewright",
+        dynamic=dynamic,
+        fullgraph=True,
+        options={"fuse_random": False},
+    )
+    actual = compiled(*map(same_layout, tensors))
+    compare(info.name, actual, function, tensors)
+    return True
+
+
+def samples_of(info, dtype, device, limit, rng):
+    differentiable = dtype.is_floating_point and dtype in info.supported_backward_dtypes(device)
+    torch.manual_seed(0)
+    samples = list(
+        info.sample_inputs(device, dtype, requires_grad=differentiable and info.supports_autograd)
+    )
+    for sample in rng.sample(samples, min(limit or len(samples), len(samples))):
+        yield sample
+        yield sample.noncontiguous()
+
+
+def calls_of(info, sample):
+    with LoweredCalls() as recorder:
+        try:
+            results = tree_leaves(info.op(sample.input, *sample.args, **sample.kwargs))
+            outputs = [x for x in results if isinstance(x, torch.Tensor) and x.requires_grad]
+            torch.autograd.backward(outputs, [torch.randn_like(x) for x in outputs])
+        except Exception:  # The calls up to one that eager refuses are still good samples.
+            del recorder.calls[-1:]
+    return recorder.calls
+
+
+def all_infos():
+    names = ("unary", "binary", "pointwise", "reduce", "other")
+    foreach = [info for name in names for info in getattr(database, f"foreach_{name}_op_db")]
+    infos = [*database.op_db, *foreach]
+    return [info for info in infos if info.op is not None and "sparse" not in info.name]
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--dtypes", nargs="+", default=DTYPES)
+    parser.add_argument("--match", default="", help="only OpInfos whose names match this pattern")
+    parser.add_argument("--sample", type=int, help="only this many OpInfos, drawn by the seed")
+    parser.add_argument("--limit", type=int, help="at most this many samples for each dtype")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--dynamic", action="store_true", help="with symbolic sizes")
+    parser.add_argument("--whole", action="store_true", help="through torch.compile")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    rng = random.Random(options.seed)
+    infos = [info for info in all_infos() if re.search(options.match, info.name)]
+    infos = rng.sample(infos, options.sample) if options.sample else infos
+    seen, covered, passed, failed = set(), set(), 0, 0
+
+    def attempt(label, check, *arguments):
+        nonlocal passed, failed
+        try:
+            ran = check(*arguments, options.dynamic)
+        except Exception as fault:
+            failed += 1
+            print(f"FAIL {label}: {type(fault).__name__}: {str(fault)[:400]}", flush=True)
+            return True
+        passed += ran
+        return ran
+
+    for info in infos:
+        for dtype in (getattr(torch, name) for name in options.dtypes):
+            if dtype not in info.supported_dtypes(options.device):
+                continue
+            for sample in samples_of(info, dtype, options.device, options.limit, rng):
+                if options.whole:
+                    label = describe(info.name, (sample.input, *sample.args), sample.kwargs)
+                    with torch.no_grad():
+                        attempt(label, check_whole, info, sample)
+                    continue
+                for call in calls_of(info, sample):
+                    if (label := describe(*call)) not in seen:
+                        seen.add(label)
+                        if attempt(label, check_call, *call):
+                            covered.add(str(call[0]))
+    for name in [] if options.whole else options.dtypes:
+        for call in extra_calls(getattr(torch, name), options.device):
+            if re.search(options.match, str(call[0])) and attempt(
+                describe(*call), check_call, *call
+            ):
+                covered.add(str(call[0]))
+    print(f"{passed} passed, {failed} failed")
+    is_partial = options.whole or options.match or options.sample or options.dtypes != DTYPES
+    if (
+        missed := set()
+        if is_partial
+        else set(LOWERINGS) - covered - ({*CUDA_ONLY} if options.device == "cpu" else set())
+    ):
+        print("No sample reached", *sorted(missed))
+    return 1 if failed or missed or not passed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,24 @@
+"""Runs `opinfo_check.py`, which needs a process of its own."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+def assert_passes(device, *options):
+    script = Path(__file__).with_name("opinfo_check.py")
+    command = [sys.executable, script, "--device", device.type, *options]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_a_seeded_slice(device):
+    assert_passes(device, "--sample", "40", "--limit", "1", "--seed", "0")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["--dynamic", "--whole"])
+def test_a_wider_slice(how, device):
+    assert_passes(device, "--sample", "100", "--limit", "1", "--seed", "1", how)

@@ -1,0 +1,266 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from frontend.checking import check, compiled, copies, normal
+
+from fusewright import ops
+from fusewright.ir.graph import Graph, Mutation
+from fusewright.runtime.driver import compile_graph
+
+
+def returns_its_input(x, y):
+    return x, x + y
+
+
+def returns_views_of_an_input(x, y):
+    return x[1:, ::2], x.t(), y[2].unsqueeze(0), x.diagonal(1), y.unfold(1, 3, 2), x * y
+
+
+def returns_views_of_one_result(x, y):
+    z = x * y
+    return z, z.t(), z[2:], z.view(-1)[3:9], z.diagonal()
+
+
+def returns_only_views_of_a_result(x, y):
+    z = (x * y).t()
+    return z[1], z[:, 2], z[None].expand(3, -1, -1), *z.split(2)
+
+
+def returns_equal_results_apart(x, y):
+    z = x + y
+    return (
+        z,
+        x + y,
+        z.clone(),
+        x.clone(),
+        x * 1,
+        x.to(torch.float32, copy=True),
+        x @ y.t(),
+        x @ y.t(),
+    )
+
+
+def returns_constants_apart(x, y):
+    return torch.zeros_like(x), torch.zeros_like(x), torch.tensor([1.0, 2.0], device=x.device)
+
+
+def returns_a_reinterpreted_view(x, y):
+    z = x.abs()
+    return z, z.view(torch.int32).view(torch.float32), (y.view(torch.int32) & 1).bool()
+
+
+def reads_memory_by_strides(x, y):
+    z = (x + y).t()
+    return z.as_strided((3, 3), (2, 1), 4) * 2, x.as_strided((2, 2), (1, 3)) + 1
+
+
+def updates_and_returns_an_input(x, y):
+    return x.add_(y)
+
+
+def updates_and_returns_a_copy(x, y):
+    z = x * y
+    x.copy_(z)
+    return z, x.clone()
+
+
+def updates_and_returns_a_view(x, y):
+    x.mul_(2)
+    return x[1:3, 2:], y.t()
+
+
+def reads_before_an_update(x, y):
+    before = x.sum(0)
+    old = x.clone()
+    x.zero_()
+    return before, old, x + 1
+
+
+def swaps_its_inputs(x, y):
+    kept = x.clone()
+    x.copy_(y)
+    y.copy_(kept)
+    return y
+
+
+def copies_one_input_to_the_other(x, y):
+    x.copy_(y)
+    return y, x
+
+
+def updates_through_views(x, y):
+    x[1].add_(y[0])
+    x.t()[2:4].mul_(3)
+    y[:, ::2][1:] = 5
+    y.diagonal().neg_()
+    return x.sum()
+
+
+def updates_from_its_own_transpose(x, y):
+    x[:, :6].copy_(x[:, :6].t().clone())
+    y.copy_(y.flip(0) + y.roll(1, 1))
+
+
+def updates_by_index(x, y):
+    rows = torch.arange(0, 6, 2, device=x.device)
+    x[rows] = x[rows + 1] + y[:3]
+    y.index_add_(0, rows // 4, y[3:].clone())
+    x[x > 1] = 0
+    return x[rows]
+
+
+def scatters_into_views(x, y):
+    index = torch.arange(2, device=x.device) * 2
+    x[1][index] = y[0, :2]
+    x[1::2].index_copy_(1, index, y[:3, :2].clone())
+    y[:, 2:5].index_add_(0, index // 4, x[:2, :3])
+    y[2:][index - 1] = 3.0
+    x.view(2, 3, 8)[1][:, index] = 7.0
+
+
+def updates_a_result_after_viewing_it(x, y):
+    z = x + y
+    row = z[2]
+    z.mul_(2)
+    row.sub_(1)
+    return row, z
+
+
+PROGRAMS = [
+    returns_its_input,
+    returns_views_of_an_input,
+    returns_views_of_one_result,
+    returns_only_views_of_a_result,
+    returns_equal_results_apart,
+    returns_constants_apart,
+    returns_a_reinterpreted_view,
+    reads_memory_by_strides,
+    updates_and_returns_an_input,
+    updates_and_returns_a_copy,
+    updates_and_returns_a_view,
+    reads_before_an_update,
+    swaps_its_inputs,
+    copies_one_input_to_the_other,
+    updates_through_views,
+    updates_from_its_own_transpose,
+    updates_by_index,
+    scatters_into_views,
+    updates_a_result_after_viewing_it,
+]
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_memory_is_shared_and_updated_as_in_eager(program, dynamic, device):
+    x, y = normal(6, 8, device=device), normal(8, 17, device=device)[1:7, 1::2]
+    check(program, x, y, dynamic=dynamic)
+
+
+def test_arguments_that_overlap(device):
+    def shift(low, high):
+        low.add_(1)
+        return high * 2
+
+    x = normal(20, device=device)
+    for pair in [(x[:12], x[8:]), (x, x)]:
+        check(shift, *pair, fallbacks=["aten.as_strided_scatter.default"])
+
+
+def test_a_literal_is_new_in_every_call():
+    ours, _ = compiled(lambda x: (torch.tensor([1.0, 2.0]), x + 1))
+    ours(torch.ones(2))[0].zero_()
+    assert ours(torch.ones(2))[0].tolist() == [1.0, 2.0]
+
+
+def test_an_update_raises_the_version(device):
+    x = normal(5, device=device)
+    version = x._version
+    compiled(lambda x: x.add_(1))[0](x)
+    assert x._version > version
+
+
+def test_results_keep_channels_last(device):
+    def block(x, weight):
+        y = F.conv2d(x, weight, padding=1)
+        return y.relu(), F.max_pool2d(y, 2) + 1, torch.cat([x, y], 1), y.contiguous()
+
+    x = normal(2, 4, 6, 6, device=device).contiguous(memory_format=torch.channels_last)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        check(block, x, normal(8, 4, 3, 3, device=device))
+
+
+def test_a_lazily_negated_input(device):
+    x = torch.complex(normal(9, device=device), normal(9, device=device, seed=1)).conj().imag
+    assert x.is_neg()
+    torch.testing.assert_close(compiled(lambda x: x * 2 + 1)[0](x), x * 2 + 1)
+
+
+def test_inference_mode(device):
+    with torch.inference_mode():
+        check(updates_by_index, normal(6, 8, device=device), normal(6, 8, device=device, seed=1))
+
+
+def update_by_index(cache, step, position):
+    cache.index_copy_(2, position, step * 2)
+    return cache
+
+
+def update_by_slice(cache, step, position):
+    cache[:, :, 3:4] = step * 2
+    return cache
+
+
+def update_by_subscript(cache, step, position):
+    cache[:, :, position] = step * 2
+    return cache[:, :, :5]
+
+
+def update_one_layer(cache, step, position):
+    cache[1, :, 3:4] = step[0] * 2
+    cache[0].index_copy_(1, position, step[1])
+
+
+def update_some_heads(cache, step, position):
+    cache[1][1:3, position] = step[0, :2]
+
+
+@pytest.mark.parametrize(
+    "update",
+    [update_by_index, update_by_slice, update_by_subscript, update_one_layer, update_some_heads],
+)
+def test_a_cache_update_moves_the_same_bytes_at_any_length(update, device):
+    step, position = normal(2, 4, 1, 16, device=device), torch.tensor([3], device=device)
+    moved = []
+    for length in (32, 512):
+        report = check(update, normal(2, 4, length, 16, device=device), step, position)
+        moved.append(sum(kernel.bytes_moved for kernel in report.kernels))
+        assert not report.library_calls
+    assert moved[0] == moved[1] > 0
+
+
+def test_a_saved_activation_survives_an_update_of_its_source(device):
+    def step(weight, state):
+        loss = (weight * state.t().clone()).sum()
+        state.mul_(3)
+        return loss
+
+    inputs = normal(4, 5, device=device).requires_grad_(), normal(5, 4, device=device, seed=1)
+    weight, state = copies(inputs)
+    compiled(step)[0](weight, state).backward()
+    torch.testing.assert_close((weight.grad, state), (inputs[1].t(), inputs[1] * 3))
+
+
+def test_an_old_view_of_an_updated_input_keeps_its_strides(device):
+    x = ops.tensor_input("x", (4, 6), torch.float32, device)
+    turned = ops.materialize(ops.permute(x, [1, 0]), (1, 6))
+    data = normal(4, 6, device=device)
+    expected = data.clone().t()
+    (old,) = compile_graph(Graph((x,), (turned,), (Mutation(x, x + 1),))).run(data)
+    torch.testing.assert_close(old, expected, check_stride=True)
+
+
+def test_a_result_that_needs_a_gradient_can_be_updated_in_place(device):
+    x = normal(4, 6, device=device).requires_grad_()
+    y = compiled(lambda x: (x @ x.t()).view(2, 8) + 1)[0](x)
+    y.mul_(2).sum().backward()
+    torch.testing.assert_close(x.grad, 4 * x.detach().sum(0).expand(4, 6))
