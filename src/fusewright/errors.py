@@ -29,3 +29,23 @@ class ScheduleError(FusewrightError):
 
 class CompilerError(FusewrightError):
     """A fault in fusewright itself."""
+
+
+class TraceError(FusewrightError):
+    """A function does something that a recorded program could not repeat."""
+
+
+class GradientError(FusewrightError):
+    """A gradient would have to pass through an op that has no rule for it."""
+
+
+class ExportError(FusewrightError):
+    """A program holds something that the chosen form cannot express."""
+
+
+class FormatError(FusewrightError):
+    """A saved program is damaged, too large, or of a newer version."""
+
+
+class DivergenceError(FusewrightError):
+    """`FUSEWRIGHT_CHECK` found that an optimised run gives a wrong result."""

@@ -35,6 +35,13 @@ def empty_strided(
     )
 
 
+_use_count = getattr(torch._C, "_storage_Use_Count", None)
+storage_users: Callable[[torch.UntypedStorage], int] | None = _use_count and (
+    lambda storage: _use_count(storage._cdata)
+)
+"""Counts the tensors and objects that hold a storage. Without it, none is used twice."""
+
+
 def stream_getter(index: int) -> Callable[[], int]:
     """Gives the handle of the current CUDA stream on a device."""
     fast = getattr(torch._C, "_cuda_getCurrentRawStream", None)
@@ -46,3 +53,24 @@ def fake_tensor(tensor: Tensor) -> Tensor:
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     return FakeTensorMode().from_tensor(tensor, static_shapes=True)
+
+
+def is_operator(function: object) -> bool:
+    """Whether it is one overload of an operator, such as `torch.ops.aten.add.Tensor`."""
+    return isinstance(function, torch._ops.OpOverload)
+
+
+def parameters_of(operator: Any) -> dict[str, Any]:
+    """An operator's parameters in order, each with its default or None."""
+    return {argument.name: argument.default_value for argument in operator._schema.arguments}
+
+
+def register_mapping(kind: type[dict[str, Any]]) -> None:
+    """Have PyTorch look inside a subclass of `dict`, as it does inside a `dict`."""
+    from torch.utils._pytree import register_pytree_node
+
+    register_pytree_node(
+        kind,
+        lambda mapping: (list(mapping.values()), list(mapping)),
+        lambda values, keys: kind(zip(keys, values, strict=True)),
+    )

@@ -3,12 +3,14 @@
 Elementwise functions are reached as `ops.elementwise.exp`, or by name through `FUNCTIONS`.
 """
 
-from fusewright.ops import elementwise
+from fusewright.ops import convolution, elementwise, pooling, sorting
+from fusewright.ops.attention import Attention
 from fusewright.ops.base import (
     Composite,
     LibraryCall,
     Map,
     Primitive,
+    Rules,
     Site,
     Sweep,
     Update,
@@ -23,6 +25,7 @@ from fusewright.ops.boundary import (
     Materialize,
     Require,
     Size,
+    StopGradient,
     Weight,
     host_scalar,
     materialize,
@@ -30,6 +33,7 @@ from fusewright.ops.boundary import (
     size_input,
     tensor_input,
 )
+from fusewright.ops.calls import Result, Slot, TorchCall
 from fusewright.ops.factories import Full, Iota, full, full_like, iota
 from fusewright.ops.function import (
     FUNCTIONS,
@@ -46,22 +50,16 @@ from fusewright.ops.function import (
     widen,
 )
 from fusewright.ops.indexing import Gather, Scatter, along, gather, scatter
-from fusewright.ops.library import Linear, Matmul, Result, Slot, TorchCall, linear, matmul
+from fusewright.ops.library import Linear, Matmul, linear, matmul
 from fusewright.ops.movement import (
-    Assemble,
-    Concatenate,
     Expand,
-    Overwrite,
-    Pad,
     Permute,
     Reshape,
     Slice,
-    SliceUpdate,
     Strided,
-    concatenate,
     expand,
+    flip,
     narrow,
-    pad,
     permute,
     reshape,
     restore,
@@ -76,6 +74,15 @@ from fusewright.ops.normalization import (
     scale_and_shift,
     softmax,
     standardize,
+)
+from fusewright.ops.piecing import (
+    Assemble,
+    Concatenate,
+    Overwrite,
+    Pad,
+    SliceUpdate,
+    concatenate,
+    pad,
 )
 from fusewright.ops.random import RandomBits, uniform
 from fusewright.ops.reductions import (
@@ -94,6 +101,7 @@ __all__ = [
     "FUNCTIONS",
     "ArgReduce",
     "Assemble",
+    "Attention",
     "Bitcast",
     "Boundary",
     "Cast",
@@ -126,6 +134,7 @@ __all__ = [
     "Require",
     "Reshape",
     "Result",
+    "Rules",
     "Scatter",
     "Site",
     "Size",
@@ -133,6 +142,7 @@ __all__ = [
     "SliceUpdate",
     "Slot",
     "Softmax",
+    "StopGradient",
     "Strided",
     "Sweep",
     "TorchCall",
@@ -148,10 +158,12 @@ __all__ = [
     "broadcast_shape",
     "cast",
     "concatenate",
+    "convolution",
     "cumulative",
     "elementwise",
     "evaluate_nodes",
     "expand",
+    "flip",
     "full",
     "full_like",
     "gather",
@@ -166,6 +178,7 @@ __all__ = [
     "number_input",
     "pad",
     "permute",
+    "pooling",
     "reduce",
     "reshape",
     "restore",
@@ -174,6 +187,7 @@ __all__ = [
     "scatter",
     "size_input",
     "softmax",
+    "sorting",
     "standardize",
     "tensor_input",
     "uniform",

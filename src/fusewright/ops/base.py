@@ -2,17 +2,57 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 import torch
 
 from fusewright.ir import dtypes
-from fusewright.ir.graph import HOST, Op, TensorType, Value
+from fusewright.ir.graph import HOST, Node, Op, TensorType, Value
 from fusewright.ir.layout import Index, Shape, dense_strides
 from fusewright.ir.scalar import TRUE, Combiner, Scalar, State
 from fusewright.ir.symbolic import Int
+
+Results: TypeAlias = "Value | Sequence[Value]"
+Gradients: TypeAlias = "Sequence[Value | None]"
+
+
+class Rules(Op):
+    """What an op tells everything that is not a kernel.
+
+    A rule that gives None is missing, and the op's decomposition is then used in its place.
+    """
+
+    def decompose(self, node: Node) -> Results | None:
+        """The same results from other ops."""
+        return None
+
+    def gradient(self, node: Node, *grads: Any) -> Gradients | None:
+        """The gradients of the leading operands, from those of the results. None stands for 0."""
+        return None
+
+    def python(self, node: Node, *operands: str) -> str | None:
+        """An expression in plain PyTorch over the operands' names."""
+        return None
+
+    def stablehlo(self, node: Node) -> Results | None:
+        """The results from `hlo` operations and other ops. Every size is a constant."""
+        return None
+
+    def requirements(self, node: Node) -> Sequence[Int]:
+        """Expressions that must be at most 0 for every access to be in range.
+
+        `infer` refuses only what is known to be wrong, and front ends answer for the rest.
+        A saved file answers for nothing, so the loader has these checked at run time.
+        """
+        return ()
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """The keyword arguments of a handler that overrides this op."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
 
 class Site(Protocol):
@@ -54,7 +94,7 @@ class Write:
     combiner: Combiner | None = None
 
 
-class Primitive(Op):
+class Primitive(Rules):
     """An op that generated kernels compute."""
 
     def require_dtype(self, operand: TensorType, accepted: frozenset[torch.dtype]) -> None:
@@ -120,14 +160,17 @@ class Update(Primitive):
         raise NotImplementedError
 
 
-class Composite(Op):
+class Composite(Rules):
     """A function of other ops. It stays a node until one pass expands it."""
 
     def expand(self, *operands: Value) -> Value | tuple[Value, ...]:
         raise NotImplementedError
 
+    def decompose(self, node: Node) -> Results:
+        return self.expand(*node.operands)
 
-class LibraryCall(Op):
+
+class LibraryCall(Rules):
     """Runs in PyTorch, by its `reference`, between kernels."""
 
     def result_strides(self, results: Sequence[TensorType]) -> tuple[Shape, ...]:

@@ -10,7 +10,7 @@ from fusewright.ir.graph import Node, Value
 from fusewright.ir.symbolic import Int, Symbol, coefficient, symbols
 from fusewright.ops.base import LibraryCall
 from fusewright.ops.boundary import Input
-from fusewright.ops.library import TorchCall
+from fusewright.ops.calls import TorchCall
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,13 @@ from torch import Tensor
 from fusewright.errors import InputError
 from fusewright.ir import dtypes
 from fusewright.ir.dtypes import Number
-from fusewright.ir.graph import HOST, Op, TensorType, Value
+from fusewright.ir.graph import HOST, Node, Op, TensorType, Value
 from fusewright.ir.layout import Index, Shape, dense_strides
 from fusewright.ir.scalar import Scalar
 from fusewright.ir.symbolic import Int
-from fusewright.ops.base import LibraryCall, Map, Site, View, concrete
+from fusewright.ops import hlo
+from fusewright.ops.base import Composite, Gradients, LibraryCall, Map, Site, View, concrete
+from fusewright.ops.python_text import literal, tensor_options
 
 SIZE = TensorType((), torch.int64, HOST)
 
@@ -64,6 +66,12 @@ class Size(LibraryCall):
     def reference(self, *_: Tensor) -> Int:
         return self.size
 
+    def python(self, node: Node, *_: str) -> str:
+        return literal(self.size)
+
+    def stablehlo(self, node: Node) -> Value:
+        return hlo.constant(concrete([self.size])[0], SIZE)
+
 
 @dataclass(frozen=True)
 class Item(LibraryCall):
@@ -77,6 +85,12 @@ class Item(LibraryCall):
 
     def reference(self, *operands: Tensor) -> Number:
         return operands[0].item()
+
+    def python(self, node: Node, *operands: str) -> str:
+        return f"{operands[0]}.item()"
+
+    def stablehlo(self, node: Node) -> Value:
+        return hlo.apply("convert", node.operands, node.results[0].type)
 
 
 @dataclass(frozen=True)
@@ -99,6 +113,13 @@ class Require(LibraryCall):
             raise InputError(f"{self.problem}: expected {expected}, got {left}")
         return True
 
+    def python(self, node: Node, *_: str) -> str:
+        condition = f"{self.left} {'==' if self.exact else '<='} {self.right}"
+        return f"torch._check({condition}, lambda: {literal(self.problem)})"
+
+    def stablehlo(self, node: Node) -> Value:
+        return hlo.constant(self.reference(), node.results[0].type)
+
 
 @dataclass(frozen=True)
 class HostScalar(Map):
@@ -118,6 +139,15 @@ class HostScalar(Map):
 
     def lower(self, site: Site) -> Scalar:
         return site.read(site.operands[0], ())
+
+    def gradient(self, node: Node, *grads: Value) -> Gradients:
+        return [host_scalar(Item()(grads[0]), node.operands[0].device)]
+
+    def python(self, node: Node, *operands: str) -> str:
+        return f"torch.as_tensor({operands[0]}, {tensor_options(node.results[0].type)})"
+
+    def stablehlo(self, node: Node) -> Value:
+        return hlo.apply("convert", node.operands, node.results[0].type)
 
 
 @dataclass(frozen=True)
@@ -145,6 +175,15 @@ class Materialize(View):
     def source(self, index: Index, shape: Shape) -> Index:
         return index
 
+    def decompose(self, node: Node) -> Value:
+        return node.operands[0]
+
+    def python(self, node: Node, *operands: str) -> str | None:
+        return f"{operands[0]}.clone()" if self.private else None
+
+    def requirements(self, node: Node) -> Sequence[Int]:
+        return [-stride for stride in self.strides]
+
 
 @dataclass(frozen=True)
 class Boundary(Map):
@@ -159,6 +198,33 @@ class Boundary(Map):
 
     def lower(self, site: Site) -> Scalar:
         return site.read(site.operands[0], site.index)
+
+    def decompose(self, node: Node) -> Value:
+        return node.operands[0]
+
+
+@dataclass(frozen=True)
+class StopGradient(Composite):
+    """The operand, as a constant to differentiation."""
+
+    refusal: str | None = None
+    """Why a gradient cannot be taken at all, if one would have to pass through here."""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        return x
+
+    def reference(self, *operands: Tensor) -> Tensor:
+        return operands[0].detach()
+
+    def expand(self, *operands: Value) -> Value:
+        return operands[0]
+
+    def gradient(self, node: Node, *grads: Value) -> Gradients:
+        return []
+
+    def python(self, node: Node, *operands: str) -> str:
+        return f"{operands[0]}.detach()"
 
 
 def with_strides(x: Tensor, strides: tuple[int, ...], *, copy: bool = False) -> Tensor:

@@ -8,12 +8,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fusewright import ops
 from fusewright.ir import dtypes, scalar
 from fusewright.ir.dtypes import Number
-from fusewright.ir.graph import TensorType, Value
+from fusewright.ir.graph import Node, TensorType, Value
 from fusewright.ir.scalar import Scalar
 from fusewright.ir.symbolic import Int, Sym, bounds
+from fusewright.ops import hlo
 from fusewright.ops.base import Map, Site, concrete
+from fusewright.ops.python_text import literal, tensor_options
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,14 @@ class Full(Factory):
             return scalar.cast(site.position(self.value), self.type.dtype)
         return scalar.constant(self.value, self.type.dtype)
 
+    def python(self, node: Node, *_: str) -> str:
+        options = tensor_options(self.type)
+        return f"torch.full({literal(self.type.shape)}, {literal(self.value)}, {options})"
+
+    def stablehlo(self, node: Node) -> Value:
+        assert not isinstance(self.value, Sym)
+        return hlo.constant(self.value, self.type)
+
 
 @dataclass(frozen=True)
 class Iota(Factory):
@@ -79,6 +90,19 @@ class Iota(Factory):
     def lower(self, site: Site) -> Scalar:
         value = self.start + self.step * site.index[self.dim]
         return scalar.cast(site.position(value), self.type.dtype)
+
+    def python(self, node: Node, *_: str) -> str:
+        shape = self.type.shape
+        line = f"torch.arange({shape[self.dim]}, device={str(self.type.device)!r})"
+        if (self.start, self.step) != (0, 1):
+            line = f"({line} * ({self.step}) + ({self.start}))"
+        along = [size if dim == self.dim else 1 for dim, size in enumerate(shape)]
+        return f"{line}.to({self.type.dtype}).view({literal(along)}).expand({literal(shape)})"
+
+    def stablehlo(self, node: Node) -> Value:
+        exact = self.type.with_dtype(torch.int64)
+        positions = hlo.apply("iota", (), exact, iota_dimension=hlo.integer(self.dim))
+        return ops.cast(positions * self.step + self.start, self.type.dtype)
 
 
 def full(

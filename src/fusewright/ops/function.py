@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusewright.errors import GraphError
 from fusewright.ir import dtypes, scalar
-from fusewright.ir.graph import OPERATORS, Operand, TensorType, Value
+from fusewright.ir.graph import OPERATORS, Node, Operand, TensorType, Value
 from fusewright.ir.layout import Shape
 from fusewright.ir.scalar import Scalar
 from fusewright.ir.symbolic import Sym
-from fusewright.ops.base import Composite, Map, Primitive, Site
+from fusewright.ops import hlo
+from fusewright.ops.base import Composite, Gradients, Map, Primitive, Site
 from fusewright.ops.factories import full
 from fusewright.ops.movement import expand
 
@@ -58,6 +60,14 @@ class Function:
     expansion: Callable[..., Value] | None = None
     divides: bool = False
     """Whether an integer zero as the last operand is a fault on the CPU, as it is in PyTorch."""
+    gradient: Callable[..., Value | Gradients] | None = None
+    """Takes the result's gradient, the result and the operands, none of them in 16 bits."""
+    python: Spelling = Spelling()
+    """An expression over `{0}`, `{1}`..., where it is not PyTorch's function of this name."""
+    stablehlo: Spelling = Spelling()
+    """An operation, or `compare` and a direction."""
+    portable: Callable[..., Value] | None = None
+    """The function by way of others, for the exports that have no spelling for it."""
 
     def __post_init__(self) -> None:
         FUNCTIONS[self.name] = OPERATORS[self.name] = self
@@ -99,6 +109,23 @@ class _Applying(Primitive):
         result = self.function.reference(*(x.to(dtypes.computation_dtype(dtype)) for x in operands))
         return result.to(torch.bool if self.function.is_predicate else dtype)
 
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {}
+
+    def gradient(self, node: Node, *grads: Value) -> Gradients | None:
+        if self.function.gradient is None:
+            return None
+        found = self.function.gradient(*map(widen, (*grads, *node.results, *node.operands)))
+        listed = [found] if isinstance(found, Value) else found
+        return [None if grad is None else cast(grad, grads[0].dtype) for grad in listed]
+
+    def python(self, node: Node, *operands: str) -> str | None:
+        template = self.function.python.of(node.operands[0].dtype)
+        if template is not None:
+            return template.format(*operands)
+        return f"torch.{self.name}({', '.join(operands)})" if hasattr(torch, self.name) else None
+
 
 @dataclass(frozen=True)
 class Elementwise(_Applying, Map):
@@ -115,6 +142,22 @@ class Elementwise(_Applying, Map):
         if self.function.is_predicate:
             return scalar.apply(self.name, *values, dtype=torch.bool)
         return scalar.cast(scalar.apply(self.name, *values), first.dtype)
+
+    def decompose(self, node: Node) -> Value | None:
+        if self.function.portable is None:
+            return None
+        return cast(self.function.portable(*map(widen, node.operands)), node.results[0].dtype)
+
+    def stablehlo(self, node: Node) -> Value | None:
+        spelling, (result,) = self.function.stablehlo.of(node.operands[0].dtype), node.results
+        if spelling is None:
+            return None
+        name, _, direction = spelling.partition(" ")
+        wide = [widen(x) for x in node.operands]
+        if direction:
+            attribute = f"#stablehlo<comparison_direction {direction}>"
+            return hlo.apply(name, wide, result.type, comparison_direction=attribute)
+        return cast(hlo.apply(name, wide, wide[0].type), result.dtype)
 
 
 @dataclass(frozen=True)
@@ -141,6 +184,17 @@ class Cast(Map):
     def lower(self, site: Site) -> Scalar:
         return scalar.cast(site.read(site.operands[0], site.index), self.dtype)
 
+    def gradient(self, node: Node, *grads: Value) -> Gradients:
+        return [cast(grads[0], node.operands[0].dtype)]
+
+    def python(self, node: Node, *operands: str) -> str:
+        return f"{operands[0]}.to({self.dtype})"
+
+    def stablehlo(self, node: Node) -> Value:
+        if self.dtype is torch.bool:
+            return FUNCTIONS["ne"](node.operands[0], 0)
+        return hlo.apply("convert", node.operands, node.results[0].type)
+
 
 @dataclass(frozen=True)
 class Bitcast(Map):
@@ -161,6 +215,15 @@ class Bitcast(Map):
     def lower(self, site: Site) -> Scalar:
         return scalar.apply("bitcast", site.read(site.operands[0], site.index), dtype=self.dtype)
 
+    def gradient(self, node: Node, *grads: Value) -> Gradients:
+        return []
+
+    def python(self, node: Node, *operands: str) -> str:
+        return f"{operands[0]}.view({self.dtype})"
+
+    def stablehlo(self, node: Node) -> Value:
+        return hlo.apply("bitcast_convert", node.operands, node.results[0].type)
+
 
 @dataclass(frozen=True)
 class Where(Map):
@@ -178,6 +241,16 @@ class Where(Map):
 
     def lower(self, site: Site) -> Scalar:
         return scalar.where(*(site.read(x, site.index) for x in site.operands))
+
+    def gradient(self, node: Node, *grads: Value) -> Gradients:
+        condition = node.operands[0]
+        return [None, where(condition, grads[0], 0), where(condition, 0, grads[0])]
+
+    def python(self, node: Node, *operands: str) -> str:
+        return f"torch.where({', '.join(operands)})"
+
+    def stablehlo(self, node: Node) -> Value:
+        return hlo.apply("select", node.operands, node.results[0].type)
 
 
 def cast(x: Value, dtype: torch.dtype) -> Value:

@@ -9,13 +9,17 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from fusewright import ops
 from fusewright.ir import dtypes, scalar
-from fusewright.ir.graph import TensorType, Value
+from fusewright.ir.graph import Node, TensorType, Value
 from fusewright.ir.layout import Index, Shape
 from fusewright.ir.scalar import Scalar
-from fusewright.ops import combiners
-from fusewright.ops.base import Map, Primitive, Site, Update, Write
-from fusewright.ops.factories import iota
+from fusewright.ir.symbolic import Int, minimum, product
+from fusewright.ops import combiners, hlo
+from fusewright.ops import elementwise as ew
+from fusewright.ops.base import Gradients, Map, Primitive, Site, Update, Write
+from fusewright.ops.factories import full_like, iota
+from fusewright.ops.function import cast, where, widen
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,28 @@ class _Indexed(Primitive):
                 raise IndexError(f"{self.name}: an index is out of range for the size {size}")
         return tuple(index.long() for index in indices)
 
+    def requirements(self, node: Node) -> Sequence[Int]:
+        # A kernel reads element 0 in place of one that is out of range, so there must be one.
+        count, shape = product(node.operands[-1].shape), node.operands[0].shape
+        return [minimum(count, 1 - shape[dim]) for dim in self.dims]
+
+    def python_parts(self, x: str, indices: Sequence[str]) -> tuple[str, str, str]:
+        """Source for `indexed_first(x)`, for the indices, and for moving the dims back."""
+        dims, first = list(self.dims), list(range(len(self.dims)))
+        listed = ", ".join(f"{index}.long()" for index in indices)
+        if dims == first:
+            return x, listed, ""
+        return f"{x}.movedim({dims}, {first})", listed, f".movedim({first}, {dims})"
+
+    def coordinates(self, x: Value, indices: Sequence[Value]) -> Value:
+        """The indices, none of them negative, stacked along a new last dim."""
+        columns = []
+        for dim, given in zip(self.dims, indices, strict=True):
+            index = cast(given, torch.int64)
+            index = where(ew.lt(index, 0), index + x.shape[dim], index) if self.wrap else index
+            columns.append(ops.unsqueeze(index, [index.rank]))
+        return ops.concatenate(columns, indices[0].rank)
+
 
 @dataclass(frozen=True)
 class Gather(_Indexed, Map):
@@ -88,6 +114,32 @@ class Gather(_Indexed, Map):
     def lower(self, site: Site) -> Scalar:
         x, *indices = site.operands
         return site.read(x, self.place(site, x.shape, indices, site.index))
+
+    def gradient(self, node: Node, *grads: Value) -> Gradients:
+        (x, *indices), grad = node.operands, widen(grads[0])
+        zeros = ops.full(x.shape, 0, grad.dtype, x.device)
+        return [cast(Scatter(self.dims, self.wrap, "add")(zeros, grad, *indices), x.dtype)]
+
+    def python(self, node: Node, *operands: str) -> str:
+        x, indices, _ = self.python_parts(operands[0], operands[1:])
+        return f"{x}[{indices}]"
+
+    def stablehlo(self, node: Node) -> Value:
+        (x, *indices), (result,) = node.operands, node.results
+        if 0 in result.shape:
+            return full_like(result, 0)
+        rank = indices[0].rank
+        return hlo.apply(
+            "gather",
+            [x, self.coordinates(x, indices)],
+            result.type,
+            dimension_numbers=(
+                f"#stablehlo.gather<offset_dims = {list(range(rank, result.rank))}, "
+                f"collapsed_slice_dims = {sorted(self.dims)}, "
+                f"start_index_map = {list(self.dims)}, index_vector_dim = {rank}>"
+            ),
+            slice_sizes=hlo.array(1 if dim in self.dims else n for dim, n in enumerate(x.shape)),
+        )
 
 
 @dataclass(frozen=True)
@@ -119,6 +171,32 @@ class Scatter(_Indexed, Update):
         combiner = combiners.SUM if self.mode == "add" else None
         place = self.place(site, base.shape, indices, at)
         return [Write(at, place, site.read(values, at), combiner)]
+
+    def gradient(self, node: Node, *grads: Value) -> Gradients:
+        (_, values, *indices), (grad,) = node.operands, grads
+        of_base = grad if self.mode == "add" else self(grad, full_like(values, 0), *indices)
+        return [of_base, Gather(self.dims, self.wrap)(grad, *indices)]
+
+    def python(self, node: Node, *operands: str) -> str:
+        base, indices, move_back = self.python_parts(operands[0], operands[2:])
+        return f"{base}.index_put([{indices}], {operands[1]}, {self.mode == 'add'}){move_back}"
+
+    def stablehlo(self, node: Node) -> Value:
+        base, values, *indices = node.operands
+        if 0 in values.shape:
+            return base
+        rank = indices[0].rank
+        return hlo.apply(
+            "scatter",
+            [base, self.coordinates(base, indices), values],
+            base.type,
+            hlo.region(ew.add if self.mode == "add" else lambda _, new: new, base, base),
+            scatter_dimension_numbers=(
+                f"#stablehlo.scatter<update_window_dims = {list(range(rank, values.rank))}, "
+                f"inserted_window_dims = {sorted(self.dims)}, "
+                f"scatter_dims_to_operand_dims = {list(self.dims)}, index_vector_dim = {rank}>"
+            ),
+        )
 
 
 def gather(x: Value, indices: Sequence[Value], dims: Sequence[int], *, wrap: bool = False) -> Value:

@@ -1,19 +1,20 @@
-"""Ops that run in PyTorch between kernels, fed strided views."""
+"""Matrix products, which run in PyTorch between kernels, fed strided views."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusewright.ir.graph import HoldsSizes, TensorType, Value
+from fusewright import ops
+from fusewright.ir.graph import Node, TensorType, Value
 from fusewright.ir.layout import Shape
-from fusewright.ir.symbolic import Int
-from fusewright.ops.base import LibraryCall
+from fusewright.ir.symbolic import product
+from fusewright.ops import hlo
+from fusewright.ops.base import Gradients, LibraryCall
+from fusewright.ops.movement import permute, reshape
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,17 @@ class Matmul(LibraryCall):
 
     def reference(self, *operands: Tensor) -> Tensor:
         return torch.matmul(*operands)
+
+    def gradient(self, node: Node, *grads: Value) -> Gradients:
+        a, b = node.operands
+        return [matmul(grads[0], transposed(b)), matmul(transposed(a), grads[0])]
+
+    def python(self, node: Node, *operands: str) -> str:
+        return " @ ".join(operands)
+
+    def stablehlo(self, node: Node) -> Value:
+        a, b = node.operands
+        return ops.cast(_dot(a, b, a.rank - 2, a.rank - 2, node.results[0].shape), a.dtype)
 
 
 @dataclass(frozen=True)
@@ -52,76 +64,40 @@ class Linear(LibraryCall):
     def reference(self, *operands: Tensor) -> Tensor:
         return F.linear(*operands)
 
+    def gradient(self, node: Node, *grads: Value) -> Gradients:
+        x, weight, *bias = node.operands
+        count = product(x.shape[:-1])
+        rows, grad = (reshape(t, (count, t.shape[-1])) for t in (x, grads[0]))
+        of_bias = (ops.reduce("sum", grad, [0]) for _ in bias)
+        return [reshape(matmul(grad, weight), x.shape), matmul(transposed(grad), rows), *of_bias]
 
-@dataclass(frozen=True)
-class Slot:
-    """Stands for an operand among the arguments of a `TorchCall`."""
+    def python(self, node: Node, *operands: str) -> str:
+        return f"F.linear({', '.join(operands)})"
 
-    position: int
-
-
-@dataclass(frozen=True)
-class Result(HoldsSizes):
-    """One result of a `TorchCall`."""
-
-    path: tuple[int, ...]
-    """The indices that lead to it in what the function returns."""
-    size: Int | None = None
-    """For an integer, the expression that it binds."""
+    def stablehlo(self, node: Node) -> Value:
+        x, weight, *bias = node.operands
+        y = _dot(x, weight, 0, 1, node.results[0].shape)
+        return ops.cast(y + ops.widen(bias[0]) if bias else y, x.dtype)
 
 
-@dataclass(frozen=True, eq=False)
-class TorchCall(LibraryCall):
-    """Any PyTorch function. A symbol first seen in a result's shape or strides is bound by it."""
+def _dot(a: Value, b: Value, batch: int, inner: int, shape: Shape) -> Value:
+    """The last dim of `a` against dim `inner` of `b`, in the computation dtype."""
+    leading, wide = list(range(batch)), [ops.widen(a), ops.widen(b)]
+    numbers = (
+        f"#stablehlo.dot<lhs_batching_dimensions = {leading}, rhs_batching_dimensions = {leading}, "
+        f"lhs_contracting_dimensions = [{a.rank - 1}], rhs_contracting_dimensions = [{inner}]>"
+    )
+    return hlo.apply(
+        "dot_general",
+        wide,
+        wide[0].type.with_shape(shape),
+        dot_dimension_numbers=numbers,
+        precision_config=hlo.FULL_PRECISION,
+    )
 
-    function: Callable[..., Any]
-    arguments: tuple[Any, ...]
-    """Constants, integer expressions and `Slot`s, in nested tuples."""
-    keywords: tuple[tuple[str, Any], ...]
-    returns: tuple[Result, ...]
-    types: tuple[TensorType, ...]
-    strides: tuple[Shape, ...]
-    reason: str | None = None
-    aliases: bool = False
-    has_effects: bool = False
 
-    @property
-    def name(self) -> str:
-        return str(self.function)
-
-    @property
-    def is_pure(self) -> bool:  # type: ignore[override]
-        return not self.has_effects
-
-    @property
-    def may_alias(self) -> bool:
-        return self.aliases
-
-    @property
-    def fallback_reason(self) -> str | None:
-        return self.reason
-
-    def infer(self, *_: TensorType) -> tuple[TensorType, ...]:
-        return self.types
-
-    def result_strides(self, results: Sequence[TensorType]) -> tuple[Shape, ...]:
-        return self.strides
-
-    def reference(self, *operands: Any) -> tuple[Any, ...]:
-        def filled(template: Any) -> Any:
-            if isinstance(template, Slot):
-                return operands[template.position]
-            return [filled(item) for item in template] if type(template) is tuple else template
-
-        keywords = {name: filled(template) for name, template in self.keywords}
-        returned = self.function(*filled(self.arguments), **keywords)
-        results = []
-        for result in self.returns:
-            value = returned
-            for position in result.path:
-                value = value[position]
-            results.append(value)
-        return tuple(results)
+def transposed(x: Value) -> Value:
+    return permute(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
 
 
 def matmul(a: Value, b: Value) -> Value:

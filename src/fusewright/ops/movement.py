@@ -1,24 +1,22 @@
-"""Ops that move elements and compute nothing. In a kernel they only rewrite indices."""
+"""Views, which move elements and compute nothing. In a kernel they only rewrite indices."""
 
 from __future__ import annotations
 
 import builtins
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from fusewright.ir import dtypes, scalar
-from fusewright.ir.dtypes import Number
-from fusewright.ir.graph import TensorType, Value
+from fusewright import ops
+from fusewright.ir.graph import Node, TensorType, Value
 from fusewright.ir.layout import Index, Shape, flatten, span, unflatten
-from fusewright.ir.scalar import Scalar
-from fusewright.ir.symbolic import Int, at_most, bounds, dot, product, total
-from fusewright.ops.base import Map, Primitive, Site, Update, View, Write, concrete
-from fusewright.ops.factories import full
+from fusewright.ir.symbolic import Int, at_most, bounds, dot, minimum, product
+from fusewright.ops import hlo
+from fusewright.ops.base import Gradients, Primitive, View, concrete
+from fusewright.ops.factories import full, full_like, iota
+from fusewright.ops.python_text import literal
 
 
 def differ(a: Int, b: Int) -> bool:
@@ -54,6 +52,19 @@ class Reshape(View):
                     break
         return (*source, *[0] * (len(shape) - len(source)))
 
+    def gradient(self, node: Node, *grads: Value) -> Gradients:
+        return [reshape(grads[0], node.operands[0].shape)]
+
+    def python(self, node: Node, *operands: str) -> str:
+        return f"{operands[0]}.reshape({literal(self.shape)})"
+
+    def stablehlo(self, node: Node) -> Value:
+        return hlo.apply("reshape", node.operands, node.results[0].type)
+
+    def requirements(self, node: Node) -> Sequence[Int]:
+        surplus = product(self.shape) - product(node.operands[0].shape)
+        return surplus, -surplus
+
 
 @dataclass(frozen=True)
 class Permute(View):
@@ -72,6 +83,16 @@ class Permute(View):
 
     def source(self, index: Index, shape: Shape) -> Index:
         return tuple(index[self.dims.index(dim)] for dim in range(len(shape)))
+
+    def gradient(self, node: Node, *grads: Value) -> Gradients:
+        return [permute(grads[0], [self.dims.index(dim) for dim in range(len(self.dims))])]
+
+    def python(self, node: Node, *operands: str) -> str:
+        return f"{operands[0]}.permute({literal(self.dims)})"
+
+    def stablehlo(self, node: Node) -> Value:
+        result = node.results[0].type
+        return hlo.apply("transpose", node.operands, result, permutation=hlo.array(self.dims))
 
 
 @dataclass(frozen=True)
@@ -95,8 +116,20 @@ class Expand(View):
     def source(self, index: Index, shape: Shape) -> Index:
         return tuple(0 if size == 1 else i for i, size in zip(index, shape, strict=True))
 
+    def gradient(self, node: Node, *grads: Value) -> Gradients:
+        shape = node.operands[0].shape
+        stretched = [dim for dim, size in enumerate(shape) if size != self.shape[dim]]
+        return [reshape(ops.reduce("sum", grads[0], stretched), shape)]
 
-def _require_window(
+    def python(self, node: Node, *operands: str) -> str:
+        return f"{operands[0]}.expand({literal(self.shape)})"
+
+    def stablehlo(self, node: Node) -> Value:
+        result, dims = node.results[0].type, hlo.array(range(len(self.shape)))
+        return hlo.apply("broadcast_in_dim", node.operands, result, broadcast_dimensions=dims)
+
+
+def require_window(
     op: Primitive, whole: Shape, starts: Shape, sizes: Shape, steps: tuple[int, ...]
 ) -> None:
     if not len(whole) == len(starts) == len(sizes) == len(steps) or 0 in steps:
@@ -118,7 +151,7 @@ class Slice(View):
 
     def infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands
-        _require_window(self, x.shape, self.starts, self.sizes, self.steps)
+        require_window(self, x.shape, self.starts, self.sizes, self.steps)
         return x.with_shape(self.sizes)
 
     def reference(self, *operands: Tensor) -> Tensor:
@@ -135,6 +168,54 @@ class Slice(View):
         return tuple(
             a + i * step for a, i, step in zip(self.starts, index, self.steps, strict=True)
         )
+
+    def forwards(self) -> tuple[Slice, list[int]]:
+        """The same elements in positive steps, and the dims that this reverses."""
+        window = zip(self.starts, self.sizes, self.steps, strict=True)
+        starts = tuple(a if step > 0 else a + (n - 1) * step for a, n, step in window)
+        reversed_dims = [dim for dim, step in enumerate(self.steps) if step < 0]
+        return Slice(starts, self.sizes, tuple(map(abs, self.steps))), reversed_dims
+
+    def gradient(self, node: Node, *grads: Value) -> Gradients:
+        window, reversed_dims = self.forwards()
+        zeros = full_like(node.operands[0], 0)
+        return [ops.SliceUpdate(window.starts, window.steps)(zeros, flip(grads[0], reversed_dims))]
+
+    def python(self, node: Node, *operands: str) -> str:
+        window, reversed_dims = self.forwards()
+        ranges = [
+            ":"
+            if (a, n, step) == (0, extent, 1)
+            else f"{a}:{a + n * step}" + f":{step}" * (step > 1)
+            for a, n, step, extent in zip(
+                window.starts, self.sizes, window.steps, node.operands[0].shape, strict=True
+            )
+        ]
+        taken = f"{operands[0]}[{', '.join(ranges) or '...'}]"
+        return f"{taken}.flip({reversed_dims})" if reversed_dims else taken
+
+    def stablehlo(self, node: Node) -> Value:
+        (window, reversed_dims), (result,) = self.forwards(), node.results
+        if 0 in self.sizes:
+            return full_like(result, 0)
+        last = window.source(tuple(n - 1 for n in self.sizes), ())
+        taken = hlo.apply(
+            "slice",
+            node.operands,
+            result.type,
+            start_indices=hlo.array(window.starts),
+            limit_indices=hlo.array(i + 1 for i in last),
+            strides=hlo.array(window.steps),
+        )
+        if not reversed_dims:
+            return taken
+        return hlo.apply("reverse", [taken], result.type, dimensions=hlo.array(reversed_dims))
+
+    def requirements(self, node: Node) -> Sequence[Int]:
+        window, _ = self.forwards()
+        last = window.source(tuple(n - 1 for n in self.sizes), ())
+        ends = zip(window.starts, last, self.sizes, node.operands[0].shape, strict=True)
+        return [minimum(n, over) for a, b, n, extent in ends for over in (-a, b + 1 - extent)]
 
 
 @dataclass(frozen=True)
@@ -163,157 +244,17 @@ class Strided(View):
     def source(self, index: Index, shape: Shape) -> Index:
         return (self.offset + dot(index, self.strides),)
 
+    def decompose(self, node: Node) -> Value:
+        (x,) = node.operands
+        places = full(self.shape, self.offset, torch.int64, x.device)
+        for dim, stride in enumerate(self.strides):
+            places += iota(self.shape, dim, x.device, step=stride)
+        return ops.gather(x, [places], [0])
 
-@dataclass(frozen=True)
-class Pad(Map):
-    """The first operand framed by the second, a 0-d tensor. Negative widths crop."""
-
-    before: Shape
-    after: Shape
-
-    def infer(self, *operands: TensorType) -> TensorType:
-        x, fill = operands
-        self.require_dtype(x, dtypes.KERNEL_DTYPES)
-        self.require_alike(x, fill)
-        if fill.shape or not len(self.before) == len(self.after) == x.rank:
-            self.refuse(f"expected a 0-d fill and {x.rank} widths on each side")
-        shape = [total(sizes) for sizes in zip(self.before, x.shape, self.after, strict=True)]
-        if any(at_most(size, -1) for size in shape):
-            self.refuse(f"cropping {list(x.shape)} leaves the shape {shape}")
-        return x.with_shape(shape)
-
-    def reference(self, *operands: Tensor) -> Tensor:
-        x, fill = operands
-        widths = list(zip(concrete(self.before), x.shape, concrete(self.after), strict=True))
-        framed = fill.expand([max(a, 0) + n + max(b, 0) for a, n, b in widths]).clone()
-        framed[tuple(builtins.slice(max(a, 0), max(a, 0) + n) for a, n, _ in widths)] = x
-        kept = (builtins.slice(max(-a, 0), max(-a, 0) + a + n + b) for a, n, b in widths)
-        return framed[tuple(kept)]
-
-    def lower(self, site: Site) -> Scalar:
-        x, fill = site.operands
-        inner = tuple(i - before for i, before in zip(site.index, self.before, strict=True))
-        inside = scalar.all_of(
-            *(site.less(-1, i) for i, a in zip(inner, self.before, strict=True) if a != 0),
-            *(
-                site.less(i, n)
-                for i, n, b in zip(inner, x.shape, self.after, strict=True)
-                if b != 0
-            ),
-        )
-        return scalar.where(inside, site.read(x, inner, inside), site.read(fill, ()))
-
-
-@dataclass(frozen=True)
-class _Joining(Primitive):
-    dim: int
-
-    def infer(self, *operands: TensorType) -> TensorType:
-        if not operands:
-            self.refuse("expected at least one tensor")
-        first = operands[0]
-        self.require_dtype(first, dtypes.KERNEL_DTYPES)
-        self.require_alike(*operands)
-        self.require_dims([self.dim], first.rank)
-        for x in operands:
-            if x.rank != first.rank or replace_at(x.shape, self.dim, 0) != replace_at(
-                first.shape, self.dim, 0
-            ):
-                self.refuse(
-                    f"{list(first.shape)} and {list(x.shape)} differ outside dim {self.dim}"
-                )
-        length = total(x.shape[self.dim] for x in operands)
-        return first.with_shape(replace_at(first.shape, self.dim, length))
-
-    def reference(self, *operands: Tensor) -> Tensor:
-        return torch.cat(operands, self.dim)
-
-    def starts(self, operands: Sequence[Value]) -> list[Int]:
-        return list(accumulate((x.shape[self.dim] for x in operands), initial=0))
-
-
-@dataclass(frozen=True)
-class Concatenate(_Joining, Map):
-    """Lowered as a choice among masked reads, so it fuses with whatever reads it."""
-
-    def lower(self, site: Site) -> Scalar:
-        along, starts = site.index[self.dim], self.starts(site.operands)
-        result = None
-        for x, start in zip(site.operands, starts, strict=False):
-            reached = scalar.TRUE if result is None else site.less(start - 1, along)
-            end = start + x.shape[self.dim]
-            inside = reached if end == starts[-1] else scalar.all_of(reached, site.less(along, end))
-            piece = site.read(x, replace_at(site.index, self.dim, along - start), inside)
-            result = piece if result is None else scalar.where(reached, piece, result)
-        assert result is not None
-        return result
-
-
-@dataclass(frozen=True)
-class Assemble(_Joining, Update):
-    """A concatenation lowered as one write for each piece, for when there are many."""
-
-    has_base: ClassVar[bool] = False
-
-    def writes(self, site: Site) -> list[Write]:
-        writes = []
-        for x, start in zip(site.operands, self.starts(site.operands), strict=False):
-            index = site.axes(x.shape)
-            place = replace_at(index, self.dim, index[self.dim] + start)
-            writes.append(Write(index, place, site.read(x, index)))
-        return writes
-
-
-@dataclass(frozen=True)
-class _Patching(Primitive):
-    """The first operand, with the second in place of the slice at `starts`."""
-
-    starts: Shape
-    steps: tuple[int, ...]
-
-    def infer(self, *operands: TensorType) -> TensorType:
-        base, patch = operands
-        self.require_dtype(base, dtypes.KERNEL_DTYPES)
-        self.require_alike(base, patch)
-        _require_window(self, base.shape, self.starts, patch.shape, self.steps)
-        if min(self.steps, default=1) < 1:
-            self.refuse(f"steps must be positive, got {list(self.steps)}")
-        return base
-
-    def reference(self, *operands: Tensor) -> Tensor:
-        base, patch = operands
-        result = base.clone(memory_format=torch.contiguous_format)
-        Slice(self.starts, tuple(patch.shape), self.steps).reference(result).copy_(patch)
-        return result
-
-
-@dataclass(frozen=True)
-class Overwrite(_Patching, Update):
-    """Lowered as a write of the patch alone, for when the base can be updated in place."""
-
-    def writes(self, site: Site) -> list[Write]:
-        base, patch = site.operands
-        index = site.axes(patch.shape)
-        place = Slice(self.starts, patch.shape, self.steps).source(index, base.shape)
-        return [Write(index, place, site.read(patch, index))]
-
-
-@dataclass(frozen=True)
-class SliceUpdate(_Patching, Map):
-    """Lowered as a choice between patch and base, so it fuses with whatever reads it."""
-
-    def lower(self, site: Site) -> Scalar:
-        base, patch = site.operands
-        inner, conditions = [], []
-        window = zip(site.index, self.starts, self.steps, patch.shape, base.shape, strict=True)
-        for i, start, step, size, extent in window:
-            inner.append((i - start) // step)
-            if size != extent:
-                aligned = site.less((i - start) % step, 1)
-                conditions += [site.less(start - 1, i), site.less(inner[-1], size), aligned]
-        inside = scalar.all_of(*conditions)
-        patched = site.read(patch, tuple(inner), inside)
-        return scalar.where(inside, patched, site.read(base, site.index))
+    def requirements(self, node: Node) -> Sequence[Int]:
+        overshoot = self.offset + span(self.shape, self.strides) - node.operands[0].shape[0]
+        backwards = (-size for size in (self.offset, *self.strides))
+        return [*backwards, minimum(product(self.shape), overshoot)]
 
 
 def replace_at(items: Sequence[Int], dim: int, item: Int) -> Shape:
@@ -350,10 +291,7 @@ def narrow(x: Value, dim: int, start: Int, size: Int, step: int = 1) -> Value:
     return Slice(replace_at([0] * x.rank, dim, start), replace_at(x.shape, dim, size), steps)(x)
 
 
-def pad(x: Value, before: Sequence[Int], after: Sequence[Int], fill: Value | Number = 0) -> Value:
-    border = fill if isinstance(fill, Value) else full((), fill, x.dtype, x.device)
-    return Pad(tuple(before), tuple(after))(x, border)
-
-
-def concatenate(pieces: Sequence[Value], dim: int) -> Value:
-    return Concatenate(dim)(*pieces)
+def flip(x: Value, dims: Sequence[int]) -> Value:
+    starts = tuple(size - 1 if dim in dims else 0 for dim, size in enumerate(x.shape))
+    steps = tuple(-1 if dim in dims else 1 for dim in range(x.rank))
+    return Slice(starts, x.shape, steps)(x) if dims else x

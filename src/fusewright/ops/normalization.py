@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from fusewright.ir import dtypes
-from fusewright.ir.graph import TensorType, Value
+from fusewright.ir.graph import Node, TensorType, Value
 from fusewright.ir.symbolic import product
-from fusewright.ops.base import Composite, Primitive
-from fusewright.ops.elementwise import approximate_exp, fma, log, rsqrt
+from fusewright.ops.base import Composite, Gradients, Primitive
+from fusewright.ops.elementwise import approximate_exp, exp, fma, log, rsqrt
 from fusewright.ops.function import cast, widen
 from fusewright.ops.movement import restore, unsqueeze
 from fusewright.ops.reductions import reduce, welford
@@ -32,6 +32,12 @@ class _Exponential(Composite, Primitive):
         wide = widen(x)
         return wide - restore(reduce("max", wide, [self.dim]), [self.dim], x.shape)
 
+    def row_sum(self, x: Value) -> Value:
+        return unsqueeze(reduce("sum", x, [self.dim]), [self.dim])
+
+    def python(self, node: Node, *operands: str) -> str:
+        return f"{operands[0]}.{self.name}({self.dim})"
+
 
 @dataclass(frozen=True)
 class Softmax(_Exponential):
@@ -44,6 +50,10 @@ class Softmax(_Exponential):
         scale = 1 / reduce("sum", weights, [self.dim])
         return cast(weights * unsqueeze(scale, [self.dim]), x.dtype)
 
+    def gradient(self, node: Node, *grads: Value) -> Gradients:
+        grad, y = widen(grads[0]), widen(node.results[0])
+        return [cast(y * (grad - self.row_sum(grad * y)), grads[0].dtype)]
+
 
 @dataclass(frozen=True)
 class LogSoftmax(_Exponential):
@@ -55,6 +65,10 @@ class LogSoftmax(_Exponential):
         shifted = self.shifted(x)
         total = reduce("sum", approximate_exp(shifted), [self.dim])
         return cast(shifted - unsqueeze(log(total), [self.dim]), x.dtype)
+
+    def gradient(self, node: Node, *grads: Value) -> Gradients:
+        grad, y = widen(grads[0]), widen(node.results[0])
+        return [cast(grad - exp(y) * self.row_sum(grad), grads[0].dtype)]
 
 
 @dataclass(frozen=True)
@@ -97,6 +111,23 @@ class LayerNorm(Composite, Primitive):
             y, affine[0] if self.has_weight else None, affine[-1] if self.has_bias else None
         )
         return cast(y, operands[0].dtype), mean, scale
+
+    def gradient(self, node: Node, *grads: Value | None) -> Gradients | None:
+        if grads[0] is None or grads[1:] != (None, None):
+            return None
+        x, grad = widen(node.operands[0]), widen(grads[0])
+        rows, dims = range(x.rank - self.rank), range(x.rank - self.rank, x.rank)
+
+        def row_mean(terms: Value) -> Value:
+            return unsqueeze(reduce("sum", terms, dims) / product(x.shape[dims.start :]), dims)
+
+        mean, scale = (unsqueeze(statistic, dims) for statistic in node.results[1:])
+        unit = (x - mean) * scale
+        weighted = grad * cast(node.operands[1], x.dtype) if self.has_weight else grad
+        found = [scale * (weighted - row_mean(weighted) - unit * row_mean(weighted * unit))]
+        found += [reduce("sum", grad * unit, rows)] * self.has_weight
+        found += [reduce("sum", grad, rows)] * self.has_bias
+        return [cast(g, operand.dtype) for g, operand in zip(found, node.operands, strict=True)]
 
 
 def standardize(x: Value, dims: Sequence[int], epsilon: float) -> tuple[Value, Value, Value]:

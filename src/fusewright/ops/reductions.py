@@ -9,15 +9,26 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor
 
+from fusewright import ops
 from fusewright.ir import dtypes, scalar
-from fusewright.ir.graph import TensorType, Value
+from fusewright.ir.graph import Node, TensorType, Value
 from fusewright.ir.layout import flatten
 from fusewright.ir.scalar import Scalar, State
-from fusewright.ir.symbolic import Axis, Int
-from fusewright.ops import combiners
-from fusewright.ops.base import Site, Sweep
+from fusewright.ir.symbolic import Axis, Int, at_most, maximum, product
+from fusewright.ops import combiners, hlo
+from fusewright.ops import elementwise as ew
+from fusewright.ops.base import Gradients, Site, Sweep
+from fusewright.ops.factories import full, full_like, iota
+from fusewright.ops.function import cast, where, widen
+from fusewright.ops.movement import flip, reshape, restore
+from fusewright.ops.python_text import literal
 
 Kind: TypeAlias = Literal["sum", "prod", "max", "min"]
+_MERGES = {"sum": ew.add, "prod": ew.mul, "max": ew.maximum, "min": ew.minimum}
+
+
+def _identity(kind: Kind, like: Value) -> Value:
+    return full((), combiners.BY_NAME[kind].identity(like.dtype)[0], like.dtype, like.device)
 
 
 @dataclass(frozen=True)
@@ -47,6 +58,21 @@ class _Reduction(Sweep):
         kept = [dim for dim in range(x.ndim) if dim not in self.dims]
         return x.permute([*kept, *sorted(self.dims)]).unsqueeze(-1).flatten(len(kept))
 
+    def count(self, x: Value) -> Int:
+        return product(x.shape[dim] for dim in self.dims)
+
+    def spread(self, result: Value, x: Value) -> Value:
+        return restore(result, self.dims, x.shape)
+
+    def rows_python(self, node: Node, name: str) -> str:
+        """Source for `as_rows`."""
+        (x,) = node.operands
+        if self.dims == (x.rank - 1,):
+            return name
+        order = [*(dim for dim in range(x.rank) if dim not in self.dims), *sorted(self.dims)]
+        shape = (*node.results[0].shape, self.count(x))
+        return f"{name}.permute({order}).reshape({literal(shape)})"
+
 
 @dataclass(frozen=True)
 class Reduce(_Reduction):
@@ -74,6 +100,44 @@ class Reduce(_Reduction):
         (result,) = scalar.reduced(combiners.BY_NAME[self.kind], (value,), axes)
         return (scalar.cast(result, site.operands[0].dtype),)
 
+    def gradient(self, node: Node, *grads: Value) -> Gradients:
+        (x,), (y,) = node.operands, node.results
+        if self.kind == "sum":
+            return [self.spread(grads[0], x)]
+        grad, wide = self.spread(widen(grads[0]), x), widen(x)
+        is_special = ew.eq(x, 0 if self.kind == "prod" else self.spread(y, x))
+        count = self.spread(reduce("sum", cast(is_special, wide.dtype), self.dims), x)
+        if self.kind != "prod":
+            return [cast(grad / count * cast(is_special, wide.dtype), x.dtype)]
+        # The product of the others, which is 0 if any of them is.
+        factors = where(is_special, 1, wide)
+        others = self.spread(reduce("prod", factors, self.dims), x) / factors
+        has_other_zero = ew.gt(count, cast(is_special, wide.dtype))
+        return [cast(where(has_other_zero, 0, grad * others), x.dtype)]
+
+    def python(self, node: Node, *operands: str) -> str:
+        (x,), rows = node.operands, self.rows_python(node, operands[0])
+        if self.kind in ("sum", "prod"):
+            wide = dtypes.computation_dtype(x.dtype)
+            rounding = "" if wide is x.dtype else f".to({x.dtype})"
+            return f"{rows}.{self.kind}(-1, dtype={wide}){rounding}"
+        if not at_most(1, self.count(x)):
+            (identity,) = combiners.BY_NAME[self.kind].identity(x.dtype)
+            shape = literal((*node.results[0].shape, 1))
+            rows = f"torch.cat([{rows}, {operands[0]}.new_full({shape}, {literal(identity)})], -1)"
+        return f"{rows}.a{self.kind}(-1)"
+
+    def stablehlo(self, node: Node) -> Value:
+        x, (result,) = widen(node.operands[0]), node.results
+        reduced = hlo.apply(
+            "reduce",
+            [x, _identity(self.kind, x)],
+            result.type.with_dtype(x.dtype),
+            hlo.region(_MERGES[self.kind], x, x),
+            dimensions=hlo.array(self.dims),
+        )
+        return cast(reduced, result.dtype)
+
 
 @dataclass(frozen=True)
 class ArgReduce(_Reduction):
@@ -97,6 +161,29 @@ class ArgReduce(_Reduction):
         extreme, found = scalar.reduced(combiner, (value, site.position(place)), axes)
         return scalar.cast(extreme, site.operands[0].dtype), found
 
+    def positions(self, x: Value) -> Value:
+        """The position of each element in its run."""
+        run = [size if dim in self.dims else 1 for dim, size in enumerate(x.shape)]
+        return ops.expand(reshape(iota([self.count(x)], 0, x.device), run), x.shape)
+
+    def decompose(self, node: Node) -> tuple[Value, ...]:
+        (x,) = node.operands
+        extreme = reduce(self.kind, x, self.dims)
+        is_extreme = ew.eq(x, self.spread(extreme, x)) | ew.isnan(x)
+        candidates = where(is_extreme, self.positions(x), self.count(x))
+        return extreme, reduce("min", candidates, self.dims)
+
+    def gradient(self, node: Node, *grads: Value) -> Gradients:
+        (x,) = node.operands
+        is_chosen = ew.eq(self.positions(x), self.spread(node.results[1], x))
+        return [where(is_chosen, self.spread(grads[0], x), 0)]
+
+    def python(self, node: Node, *operands: str) -> str:
+        return f"{self.rows_python(node, operands[0])}.{self.kind}(-1)"
+
+    def requirements(self, node: Node) -> Sequence[Int]:
+        return [1 - node.operands[0].shape[dim] for dim in self.dims]
+
 
 @dataclass(frozen=True)
 class Welford(_Reduction):
@@ -118,6 +205,19 @@ class Welford(_Reduction):
             return value, value - value  # NaN for an infinity, as a variance is.
         zero, one = (scalar.constant(number, value.dtype) for number in (0, 1))
         return scalar.reduced(combiners.WELFORD, (value, zero, one), axes)[:2]
+
+    def decompose(self, node: Node) -> tuple[Value, ...]:
+        (x,) = node.operands
+        mean = reduce("sum", x, self.dims) / maximum(self.count(x), 1)
+        deviation = x - self.spread(mean, x)
+        return mean, reduce("sum", deviation * deviation, self.dims)
+
+    def gradient(self, node: Node, *grads: Value | None) -> Gradients:
+        (x,), (of_mean, of_squares) = node.operands, grads
+        grad = full_like(x, 0) if of_mean is None else self.spread(of_mean / self.count(x), x)
+        if of_squares is not None:
+            grad += self.spread(2 * of_squares, x) * (x - self.spread(node.results[0], x))
+        return [grad]
 
 
 @dataclass(frozen=True)
@@ -149,6 +249,50 @@ class Cumulative(Sweep):
         carried = torch.float64 if precise else dtypes.computation_dtype(x.dtype)
         running = scalar.Scan(combiners.BY_NAME[self.kind], scalar.cast(value, carried), along)
         return (scalar.cast(running, x.dtype),)
+
+    def gradient(self, node: Node, *grads: Value) -> Gradients:
+        x, y, grad = map(widen, (*node.operands, *node.results, *grads))
+        dim = self.dim
+
+        def sum_of_later(terms: Value) -> Value:
+            return flip(cumulative("sum", flip(terms, [dim]), dim), [dim])
+
+        if self.kind == "sum":
+            found = sum_of_later(grad)
+        elif self.kind == "prod":
+            # Dividing by `x` fails at a zero. Only the first zero of a row has any effect.
+            is_zero = ew.eq(x, 0)
+            zeros = cumulative("sum", cast(is_zero, torch.int64), dim)
+            is_first = is_zero & ew.eq(zeros, 1)
+            at_first = sum_of_later(grad * cumulative("prod", where(is_first, 1, x), dim))
+            found = where(ew.eq(zeros, 0), sum_of_later(grad * y) / x, where(is_first, at_first, 0))
+        else:
+            leads = where(ew.eq(x, y) | ew.isnan(x), iota(x.shape, dim, x.device), 0)
+            leaders = ops.along(cumulative("max", leads, dim), dim)
+            found = ops.scatter(full_like(x, 0), grad, leaders, range(x.rank), mode="add")
+        return [cast(found, grads[0].dtype)]
+
+    def python(self, node: Node, *operands: str) -> str:
+        dtype = node.operands[0].dtype
+        if self.kind in ("max", "min"):
+            return f"{operands[0]}.cum{self.kind}({self.dim}).values"
+        wide = dtypes.computation_dtype(dtype)
+        return f"{operands[0]}.cum{self.kind}({self.dim}, dtype={wide}).to({dtype})"
+
+    def stablehlo(self, node: Node) -> Value:
+        if 0 in node.operands[0].shape:
+            return node.operands[0]
+        x = widen(node.operands[0])
+        window = [size if dim == self.dim else 1 for dim, size in enumerate(x.shape)]
+        running = hlo.apply(
+            "reduce_window",
+            [x, _identity(self.kind, x)],
+            x.type,
+            hlo.region(_MERGES[self.kind], x, x),
+            window_dimensions=hlo.array(window),
+            padding=hlo.pairs([(size - 1, 0) for size in window]),
+        )
+        return cast(running, node.results[0].dtype)
 
 
 def reduce(kind: Kind, x: Value, dims: Sequence[int]) -> Value:

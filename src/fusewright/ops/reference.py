@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from fusewright.ir.graph import Graph, Node, Value
+from fusewright.ir.graph import Graph, Node, Op, Value
 from fusewright.ir.symbolic import Symbol, evaluate
 from fusewright.ops.binding import bindings
-from fusewright.ops.boundary import Input
+from fusewright.ops.boundary import Input, Require
+
+Step = Callable[[Node, Op, list[Any]], Any]
+"""Gives a node's results, from its op with the sizes filled in and from its operands."""
 
 
-def evaluate_nodes(graph: Graph, arguments: Sequence[Any]) -> dict[Value, Any]:
-    """Every value of the graph. The arguments are left as they are."""
+def _reference(_: Node, op: Op, operands: list[Any]) -> Any:
+    return op.reference(*operands)
+
+
+def evaluate_with_sizes(
+    graph: Graph, arguments: Sequence[Any], step: Step = _reference
+) -> tuple[dict[Value, Any], dict[Symbol, int]]:
+    """Every value and every symbol of the graph. The arguments are left as they are."""
     values: dict[Value, Any] = dict(zip(graph.inputs, arguments, strict=True))
     sizes: dict[Symbol, int] = {}
 
@@ -22,13 +31,18 @@ def evaluate_nodes(graph: Graph, arguments: Sequence[Any]) -> dict[Value, Any]:
             sizes[binding.symbol] = (measured - evaluate(binding.offset, sizes)) // binding.scale
 
     bind([value.node for value in graph.inputs])
-    for node in graph.nodes:
+    early = {n for n in graph.effects if isinstance(n.op, Require) and n.symbols <= sizes.keys()}
+    for node in sorted(graph.nodes, key=lambda node: node not in early):
         if not isinstance(node.op, Input):
-            results = node.op.substituted(sizes).reference(*(values[v] for v in node.operands))
+            results = step(node, node.op.substituted(sizes), [values[v] for v in node.operands])
             results = results if isinstance(results, tuple) else (results,)
             values.update(zip(node.results, results, strict=True))
             bind([node])
-    return values
+    return values, sizes
+
+
+def evaluate_nodes(graph: Graph, arguments: Sequence[Any]) -> dict[Value, Any]:
+    return evaluate_with_sizes(graph, arguments)[0]
 
 
 def run_reference(graph: Graph, arguments: Sequence[Any]) -> list[Any]:
