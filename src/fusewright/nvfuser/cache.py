@@ -88,6 +88,12 @@ class FusionCache(LRUCache):
             cls._instance = cls(max_fusions)
         return cls._instance
 
+    def fusion_with(self, fusion_id: int) -> Fusion:
+        for executor in self._executors.values():
+            if executor.fusion_id == fusion_id:
+                return executor.fusion()
+        raise InputError(f"No definition has the id {fusion_id}")
+
     @classmethod
     def reset(cls, *_: Any, **__: Any) -> None:
         cls._instance = None

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any, Self
 
 from torch import Tensor
@@ -10,9 +11,12 @@ from torch import Tensor
 from fusewright import torch_private
 from fusewright.errors import FusewrightError
 from fusewright.nvfuser import declarations, ops, profiler, schedule, validation
+from fusewright.nvfuser.cache import FusionCache
 from fusewright.nvfuser.datatypes import FROM_TORCH, Number
-from fusewright.nvfuser.enums import DataType
+from fusewright.nvfuser.enums import CommunicatorBackend, DataType
 from fusewright.nvfuser.executor import FusionExecutorCache
+from fusewright.nvfuser.legacy import LegacyMethods
+from fusewright.nvfuser.manual import KernelExecutor, ManualExecutor
 from fusewright.nvfuser.ops.building import Shape, as_shape
 from fusewright.nvfuser.printer import translate_fusion
 from fusewright.nvfuser.record.fusion import Fusion
@@ -20,24 +24,31 @@ from fusewright.nvfuser.record.guard import FusionGuard
 from fusewright.nvfuser.record.statements import Operand, Scalar, Vector, refuse
 from fusewright.nvfuser.record.tensor_view import TensorView
 from fusewright.nvfuser.repro import repro_script
+from fusewright.nvfuser.schedule.parameters import HeuristicParams
 from fusewright.nvfuser.signatures import checked
 from fusewright.nvfuser.translation.inputs import Device
 
 _profilers = profiler.active
 
 
-class FusionDefinition:
+class FusionDefinition(LegacyMethods):
     ops = ops
     sched = schedule
 
-    _fusion: Fusion | None = None
-    _executor: FusionExecutorCache | None = None
-
-    def __init__(self) -> None:
-        pass
+    def __init__(
+        self,
+        id: int | None = None,
+        max_length: int = 1024,
+        use_multidevice_executor: bool = False,
+        backend_type: CommunicatorBackend = CommunicatorBackend.nccl,
+    ) -> None:
+        """The arguments are the legacy package's. An `id` brings back that definition."""
+        if id is not None:
+            self._fusion = FusionCache.get().fusion_with(id)
 
     def __enter__(self) -> Self:
-        self._fusion, self._executor = Fusion(), None
+        self._fusion, self._executor, self._automatic = Fusion(), None, None
+        vars(self).pop("ke", None)
         self._guard = FusionGuard(self._fusion)
         return self
 
@@ -140,13 +151,16 @@ class FusionDefinition:
         save_repro_inputs: bool = False,
         _enable_options: Collection[str] = (),
         _disable_options: Collection[str] = (),
+        **legacy: bool,
     ) -> list[Tensor]:
         """The outputs, for inputs in the order of their definition. New sizes are welcome."""
         executor = self._executor
         if (
             executor is not None
             and device == executor.latest_device
-            and not (save_repro_inputs or _enable_options or _disable_options or _profilers)
+            and not (
+                save_repro_inputs or _enable_options or _disable_options or legacy or _profilers
+            )
         ):
             results = executor.latest(*inputs)
             if results is not None:
@@ -157,15 +171,29 @@ class FusionDefinition:
             )
         if save_repro_inputs:
             self.fake_inputs = [_without_data(x) for x in inputs]
-        if executor is None:
-            executor = FusionExecutorCache(self.fusion)
-            self._executor = executor if self.fusion.results else None
-        return executor.execute(
-            inputs,
-            device=device,
-            _enable_options=_enable_options,
-            _disable_options=_disable_options,
+        self._define_from_method()
+        return self._execute_with_options(
+            inputs, device, _enable_options, _disable_options, **legacy
         )
+
+    def manual_execute(
+        self,
+        inputs: Sequence[Any],
+        heuristic_params: HeuristicParams | None = None,
+        *,
+        device: Device = None,
+    ) -> list[Tensor]:
+        """Run under the schedule that was written in the definition."""
+        if self._executor is not None:
+            raise AssertionError(
+                "FusionExecutorCache already exists! Use execute() to execute the fusion."
+            )
+        if not hasattr(self, "ke"):
+            self.ke = KernelExecutor()
+        compiled = self.ke.executor
+        if compiled is None or heuristic_params not in (None, compiled.parameters):
+            self.ke.executor = ManualExecutor(self.fusion, heuristic_params)
+        return self.ke.run(inputs, device=device)
 
     def validate(
         self,
@@ -175,11 +203,30 @@ class FusionDefinition:
         **execute_kwargs: Any,
     ) -> list[Tensor]:
         """Execute, and compare with the references or else with the ops run one by one."""
-        if reference_outputs is None:
-            reference_outputs = validation.reference_outputs(self.fusion, inputs, device)
-        outputs = self.execute(inputs, device=device, **execute_kwargs)
+        run = partial(self.execute, inputs, device=device, **execute_kwargs)
+        return self._validated(run, inputs, reference_outputs, device)
+
+    def manual_validate(
+        self, inputs: Sequence[Any], reference_outputs: Sequence[Tensor] | None = None
+    ) -> list[Tensor]:
+        """As `validate`, under the schedule that was written in the definition."""
+        return self._validated(
+            partial(self.manual_execute, inputs), inputs, reference_outputs, None
+        )
+
+    def _validated(
+        self,
+        run: Callable[[], list[Tensor]],
+        inputs: Sequence[Any],
+        expected: Sequence[Tensor] | None,
+        device: Device,
+    ) -> list[Tensor]:
+        self._define_from_method()
+        if not expected:
+            expected = validation.reference_outputs(self.fusion, inputs, device)
+        outputs = run()
         tolerances = validation.get_val_tolerances(self.fusion, inputs, device)
-        validation.compare_outputs(outputs, reference_outputs, tolerances)
+        validation.compare_outputs(outputs, expected, tolerances)
         return outputs
 
     def validate_definition(self) -> tuple[bool, str | None]:

@@ -12,11 +12,13 @@ from fusewright.errors import InputError
 from fusewright.nvfuser import profiler
 from fusewright.nvfuser.options import check_options
 from fusewright.nvfuser.record.fusion import Fusion
+from fusewright.nvfuser.schedule.classify import is_segment
 from fusewright.nvfuser.translation import specialize
-from fusewright.nvfuser.translation.inputs import Device, choose_device, plain_arguments
+from fusewright.nvfuser.translation.inputs import Device, choose_device, flattened, plain_arguments
 from fusewright.nvfuser.variants import Attempt, Variant
 from fusewright.runtime.driver import compile_graph
 from fusewright.runtime.plan import KernelDescription
+from fusewright.runtime.steps import KernelStep
 
 MAX_VARIANTS = 256
 """Kept for each fusion. Only scalars that a translation pins can make this many."""
@@ -53,6 +55,10 @@ class FusionExecutorCache:
         if not self._fusion.results:
             raise NotImplementedError("Fusion is empty! Call fd.add_output in its definition.")
         check_options(self._fusion, _enable_options or (), _disable_options or ())
+        if device == self.latest_device and not profiler.active:
+            results = self.latest(*flattened(inputs))
+            if results is not None:
+                return results
         variant, arguments = self.prepare(inputs, device)
         self.latest, self.latest_device = variant.attempt, device
         if profiler.active:
@@ -96,6 +102,10 @@ class FusionExecutorCache:
 
     def get_most_recent_cuda_kernel(self, intrinsic_code: bool = False) -> str:
         return "\n".join(kernel.source for kernel in self._latest_kernels())
+
+    def count_segments(self, inputs: Sequence[Any], device: Device = None) -> int:
+        steps = self.prepare(inputs, device)[0].plan.recipe.steps
+        return sum(isinstance(step, KernelStep) or is_segment(step.node) for step in steps)
 
     def get_output_shardings(self) -> list[Any]:
         """Empty, as no tensor has a device mesh."""

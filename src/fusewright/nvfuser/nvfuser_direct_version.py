@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from torch.torch_version import Version  # type: ignore[attr-defined]
 
-__all__ = ["NvfuserVersion", "Version", "__version__"]
+__all__ = ["NvfuserVersion", "Version", "__version__", "version"]
 
 
 def _comparison(compare: Callable[[Version, Version], bool]) -> Callable[[str, object], bool]:
@@ -30,3 +30,7 @@ class NvfuserVersion(str):
 
 
 __version__ = NvfuserVersion("0.2.36")
+
+
+def version() -> NvfuserVersion:
+    return __version__

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from fusewright.nvfuser.enums import DataType
-from fusewright.nvfuser.record.fusion import Fusion
+from fusewright.nvfuser.record.fusion import Fusion, Output
 from fusewright.nvfuser.record.statements import Expr, Operand, Scalar
 from fusewright.nvfuser.record.tensor_view import TensorView
 
@@ -24,9 +24,7 @@ def translate_fusion(fusion: Fusion) -> str:
             lines.append(f"{step.name} = {_call('ops.size', tensor, dim=dim)}")
         elif step.data_type not in _INLINED:
             lines.append(_definition(step))
-    lines += [
-        _call("add_output", *(x for x in output if x is not None)) for output in fusion.results
-    ]
+    lines += map(_output, fusion.results)
     body = "".join(f"    {line}\n" for line in lines or ["pass"])
     return f"def nvfuser_fusion(fd : FusionDefinition) -> None :\n{body}"
 
@@ -45,6 +43,14 @@ def _definition(value: Operand) -> str:
     if declared.order != tuple(range(value.ndim)):
         keywords["stride_order"] = declared.stride_order
     return f"{value.name} = {_call('define_tensor', **keywords)}"
+
+
+def _output(output: Output) -> str:
+    if output.alias is not None:
+        return _call("add_output", *output)
+    if output.value.stride_order:
+        return _call("add_output", output.value, stride_order=output.value.stride_order)
+    return _call("add_output", output.value)
 
 
 def _op(expr: Expr) -> str:

@@ -16,9 +16,8 @@ from fusewright.ir.graph import HOST, Value
 from fusewright.ir.symbolic import Symbol, evaluate, product
 from fusewright.kernel.form import Store
 from fusewright.nvfuser.pytorch_utils import peak_bandwidth_gbs
-from fusewright.nvfuser.schedule.classify import scheduler_of
+from fusewright.nvfuser.schedule.classify import is_segment, scheduler_of
 from fusewright.nvfuser.variants import Variant
-from fusewright.ops import LibraryCall
 from fusewright.runtime.guards import check_arguments
 from fusewright.runtime.plan import Plan, bytes_moved
 from fusewright.runtime.steps import KernelStep, LibraryStep
@@ -162,11 +161,10 @@ def _describe(
 ) -> KernelProfile | None:
     """None for a step that only makes a view or a number."""
     if isinstance(step, LibraryStep):
-        node, op = step.node, step.node.op
-        is_view = isinstance(op, LibraryCall) and op.may_alias
-        if is_view or all(result.device == HOST for result in node.results):
+        node = step.node
+        if not is_segment(node):
             return None
-        name = node.source.origin if node.source else op.name
+        name = node.source.origin if node.source else node.op.name
         read, written = (_bytes(side, sizes) for side in (node.operands, node.results))
         return KernelProfile(name, "expr_eval", read, written)
     kernel = step.runner.kernel

@@ -191,7 +191,8 @@ def common_type(operands: Sequence[Operand]) -> DataType:
     """PyTorch's promotion, except that a scalar of a higher category keeps its own width."""
     tiers: list[list[DataType]] = [[], [], []]
     for x in operands:
-        tier = 0 if not isinstance(x, TensorView) else 2 if x.domains.logical else 1
+        # A tensor that was reduced to rank 0 still counts as having axes.
+        tier = 0 if not isinstance(x, TensorView) else 2 if x.is_reduced else 1
         tiers[tier].append(x.data_type)
     return reduce(_outrank, (reduce(promote_types, tier) for tier in tiers if tier))
 

@@ -30,6 +30,7 @@ from fusewright.nvfuser.ops.building import (
     require_real,
 )
 from fusewright.nvfuser.record.statements import Operand, refuse
+from fusewright.nvfuser.unsupported import blackwell_only
 
 Rule: TypeAlias = Callable[[str, Sequence[Operand]], Operand]
 Unary: TypeAlias = Callable[[OperandLike], Operand]
@@ -299,7 +300,7 @@ def cast(arg: OperandLike, dtype: DataType) -> Operand:
     if dtype is DataType.Null:
         refuse("cast: expected a data type, got DataType.Null")
     if dtype in FLOAT4 and dtype is not x.data_type:
-        raise NotImplementedError(f"cast to {dtype} is not implemented: it is Blackwell-only")
+        blackwell_only(f"cast to {dtype}")()
     if x.category is Category.COMPLEX and category(dtype) in (Category.INTEGER, Category.FLOAT):
         warnings.warn("Casting from complex to real discards the imaginary part.", stacklevel=3)
     return recast(x, dtype)

@@ -20,6 +20,7 @@ from fusewright.nvfuser.ops.building import (
 from fusewright.nvfuser.record.domains import Axis
 from fusewright.nvfuser.record.statements import Operand, Scalar, refuse
 from fusewright.nvfuser.record.tensor_view import TensorView
+from fusewright.nvfuser.unsupported import blackwell_only
 
 Seed: TypeAlias = Operand | int | None
 
@@ -34,7 +35,7 @@ def _require_type(name: str, dtype: DataType) -> None:
     if dtype is DataType.Null:
         refuse(f"{name}: expected a data type, got DataType.Null")
     if dtype in FLOAT4:
-        raise NotImplementedError(f"{name} of {dtype} is not implemented: it is Blackwell-only")
+        blackwell_only(f"{name} of {dtype}")()
 
 
 @op

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, TypeAlias
 
 from fusewright.nvfuser.datatypes import FLOAT4, Category, category
 from fusewright.nvfuser.enums import DataType
@@ -22,6 +21,7 @@ from fusewright.nvfuser.record.domains import Axis, Kind
 from fusewright.nvfuser.record.statements import refuse
 from fusewright.nvfuser.record.tensor_view import TensorView
 from fusewright.nvfuser.signatures import incompatible
+from fusewright.nvfuser.unsupported import blackwell_only
 
 Scaled: TypeAlias = tuple[TensorView, TensorView | None, TensorView | None]
 """A product, its block scales and its gamma."""
@@ -133,7 +133,7 @@ def scaled_mm(
         refuse(f"scaled_mm: expected 2-d operands, got ranks {mat1.ndim} and {mat2.ndim}")
     _require_scaled("scaled_mm", mat1, mat2, dtype)
     if any(scale.data_type is not DataType.Float for scale in (scale1, scale2)):
-        _blackwell_only("scaled_mm with block scales")
+        blackwell_only("scaled_mm with block scales")()
     if beta is not None:
         refuse("scaled_mm: beta is not supported")
     options = given(alpha=alpha, bias=bias) | _output_options(
@@ -149,7 +149,7 @@ def scaled_mm(
 
 def _require_scaled(name: str, mat1: TensorView, mat2: TensorView, dtype: DataType) -> None:
     if {mat1.data_type, mat2.data_type, dtype} & FLOAT4:
-        _blackwell_only(f"{name} with fp4")
+        blackwell_only(f"{name} with fp4")()
     for data_type in (mat1.data_type, mat2.data_type, dtype):
         if data_type is DataType.Null or category(data_type) is not Category.FLOAT:
             refuse(f"{name}: expected floating operands and result, got {data_type}")
@@ -179,15 +179,7 @@ def _scaled_results(
     return product, scales, new_tensor([], DataType.Float) if has_gamma else None
 
 
-def _blackwell_only(feature: str) -> NoReturn:
-    raise NotImplementedError(f"{feature} is not implemented: it is Blackwell-only")
-
-
-def _blackwell_op(name: str) -> Callable[..., NoReturn]:
-    return lambda *_, **__: _blackwell_only(name)
-
-
-cutlass_nvfp4_grouped_mm = _blackwell_op("cutlass_nvfp4_grouped_mm")
-nv_block_quantize = _blackwell_op("nv_block_quantize")
-nv_grouped_block_quantize = _blackwell_op("nv_grouped_block_quantize")
-preprocess_grouped_matmul_input_sf = _blackwell_op("preprocess_grouped_matmul_input_sf")
+cutlass_nvfp4_grouped_mm = blackwell_only("cutlass_nvfp4_grouped_mm")
+nv_block_quantize = blackwell_only("nv_block_quantize")
+nv_grouped_block_quantize = blackwell_only("nv_grouped_block_quantize")
+preprocess_grouped_matmul_input_sf = blackwell_only("preprocess_grouped_matmul_input_sf")

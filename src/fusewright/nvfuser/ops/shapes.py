@@ -29,7 +29,7 @@ from fusewright.nvfuser.ops.building import (
     tensor_op,
     with_rank,
 )
-from fusewright.nvfuser.record.domains import Axis, Kind
+from fusewright.nvfuser.record.domains import Axis, Kind, TensorDomain
 from fusewright.nvfuser.record.statements import Scalar, Vector, refuse, wrap_dim
 from fusewright.nvfuser.record.tensor_view import TensorView
 
@@ -141,7 +141,10 @@ class _Current:
             refuse(f"A maximum of one value of -1 can be provided to reshape, got {sizes}")
         old = [axis.static_size for axis in arg.axes]
         if None not in old and None not in wanted:
-            wanted = [*resolve_reshape([n or 0 for n in old], [n or 0 for n in wanted])]
+            known = _resolved([n or 0 for n in old], [n or 0 for n in wanted])
+            if 0 not in known:
+                return _static_reshape(arg, known)
+            wanted = [*known]
         axes = [sized_axis(None if n == -1 else n) for n in wanted]
         return tensor_op("reshape", [arg], axes, arg.data_type, new_shape=sizes)
 
@@ -166,7 +169,19 @@ class _Current:
         return tensor_op("squeeze", [arg], axes, arg.data_type, **keywords)
 
 
-def resolve_reshape(old: Sequence[int], new: Sequence[int]) -> list[int]:
+def _static_reshape(arg: TensorView, shape: Sequence[int]) -> TensorView:
+    """A squeeze, then merges and splits that schedules can see, then a broadcast."""
+    ones = [dim for dim, axis in enumerate(arg.axes) if axis.static_size == 1]
+    result, sizes = squeeze(arg, ones) if ones else arg, [size for size in shape if size != 1]
+    if [axis.static_size for axis in result.axes] != sizes:
+        operand, axes = result, [sized_axis(size) for size in sizes]
+        result = tensor_op("reshape", [operand], axes, arg.data_type, new_shape=as_shape(sizes))
+        result.domains = TensorDomain.reshaped(arg.fusion, operand.shape(), sizes)
+    result = insert_axes(result, [size == 1 for size in shape])
+    return copy(arg) if result is arg else result
+
+
+def _resolved(old: Sequence[int], new: Sequence[int]) -> list[int]:
     """`new` with its -1 worked out."""
     count, known = math.prod(old), math.prod(n for n in new if n != -1)
     sizes = [count // max(known, 1) if n == -1 else n for n in new]

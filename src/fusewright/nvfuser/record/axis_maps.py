@@ -24,7 +24,7 @@ _UNRELATED = frozenset(
 
 
 def source_dims(expr: Expr, operand: TensorView) -> list[int | None] | None:
-    """For each logical axis of the result, reduced ones included, the dim of `operand`.
+    """For each axis of the result, reduced ones included, the dim of `operand`.
 
     An entry is None for a new axis, and the whole is None where the op has no such map.
     """
@@ -42,4 +42,4 @@ def source_dims(expr: Expr, operand: TensorView) -> list[int | None] | None:
     result = expr.results[0]
     if expr.name in _UNRELATED or not isinstance(result, TensorView):
         return None
-    return list(dims) if len(result.domains.logical) == operand.ndim else None
+    return list(dims) if len(result.is_reduced) == operand.ndim else None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from fusewright.nvfuser.enums import DataType
@@ -23,6 +23,11 @@ class Fusion:
     def __init__(self) -> None:
         self.parameters: list[Operand] = []
         self.results: list[Output] = []
+        self.heuristics: Any = None
+        """The `HeuristicParams` that `fd.sched` last computed or was given."""
+        self.is_scheduled_by_heuristics = False
+        self.example_inputs: Sequence[Any] | None = None
+        """The inputs of the first call, while a legacy `schedule()` method runs."""
         self._values: list[Val] = []
         self._counts: Counter[str] = Counter()
         self._shared: dict[int, Scalar] = {}
@@ -52,6 +57,9 @@ class Fusion:
 
     def vals(self) -> list[Val]:
         return list(self._values)
+
+    def tensors(self) -> list[TensorView]:
+        return [value for value in self._values if isinstance(value, TensorView)]
 
     @property
     def returned(self) -> list[TensorView]:
@@ -129,7 +137,7 @@ class Fusion:
                 entries.append((step.name, step.arguments, [*step.keywords.items()], step.results))
             elif step.size_of is not None:
                 entries.append((step, step.size_of))
-        return frozen([entries, self.results])
+        return frozen([entries, self.results, [x.stride_order for x in self.returned]])
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Fusion) and (
@@ -153,6 +161,11 @@ class Fusion:
                 "} // %kernel_math \n\n",
             ]
         )
+
+    def print_kernel(self, compile_params: object = None) -> str:
+        from fusewright.nvfuser.manual import kernel_source
+
+        return kernel_source(self)
 
 
 def needs(value: Val) -> tuple[Val, ...]:

@@ -2,9 +2,17 @@
 
 from __future__ import annotations
 
+from fusewright.ir.graph import HOST, Node
 from fusewright.ir.scalar import Reduce
 from fusewright.kernel.form import Kernel, Part, fastest_axis
 from fusewright.nvfuser.enums import SchedulerType
+from fusewright.ops import LibraryCall
+
+
+def is_segment(node: Node) -> bool:
+    """Whether a library call does work on tensors, and not only makes a view or a number."""
+    is_view = isinstance(node.op, LibraryCall) and node.op.may_alias
+    return not is_view and any(result.device != HOST for result in node.results)
 
 
 def scheduler_of(kernel: Kernel) -> SchedulerType:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 import torch
 
@@ -35,6 +36,16 @@ from fusewright.nvfuser.translation.translator import RULES, Translator, rounded
 
 _SIZE_KEYWORDS = ("shape", "new_shape", "start_indices", "end_indices", "pad_widths", "length")
 _SIZE_ARGUMENTS = {"uniform": 2, "normal": 2, "topk": 1, "select": 1}
+
+
+class Marks(Protocol):
+    """How a schedule takes part in the translation of each tensor."""
+
+    def around(self, t: Translator, tensor: TensorView, translate: Callable[[], Any]) -> Any:
+        """Takes the place of `translate`, the rule of the op that makes `tensor`."""
+
+    def after(self, tensor: TensorView, parts: Parts) -> Parts:
+        """What the readers of `tensor` get."""
 
 
 @dataclass(frozen=True)
@@ -74,23 +85,27 @@ def require_value(found: Number, expected: Number, position: int) -> bool:
     return True
 
 
-def specialize(fusion: Fusion, arguments: Sequence[Any], device: torch.device) -> Translation:
+def specialize(
+    fusion: Fusion, arguments: Sequence[Any], device: torch.device, marks: Marks | None = None
+) -> Translation:
     """Translate for arguments that `plain_arguments` and `choose_device` have accepted."""
     steps = fusion.steps()
     sizes = Sizes({})
-    translation = _run(steps, Translator(fusion, arguments, device, sizes))
+    translation = _run(steps, Translator(fusion, arguments, device, sizes), marks)
     if not sizes.ties:
         return translation
     # With one symbol for sizes that must be equal, kernels see that they are.
-    return _run(steps, Translator(fusion, arguments, device, Sizes(sizes.ties)))
+    return _run(steps, Translator(fusion, arguments, device, Sizes(sizes.ties)), marks)
 
 
-def _run(steps: Sequence[Expr | Scalar], t: Translator) -> Translation:
+def _run(steps: Sequence[Expr | Scalar], t: Translator, marks: Marks | None) -> Translation:
     t.on_host = _size_ancestors(steps)
     add_inputs(t)
+    _mark(t, t.fusion.parameters, marks)
     for step in steps:
         if isinstance(step, Expr):
-            _apply(t, step)
+            _apply(t, step, marks)
+            _mark(t, step.outputs(), marks)
         elif step.value is not None:
             t.values[step] = rounded(step.value, step.data_type)
         elif step.size_of is not None:
@@ -101,10 +116,20 @@ def _run(steps: Sequence[Expr | Scalar], t: Translator) -> Translation:
     return Translation(graph, tuple(t.sizes.conditions), t.sizes.sources, t.pinned, tensors)
 
 
-def _apply(t: Translator, expr: Expr) -> None:
+def _mark(t: Translator, values: Sequence[Val], marks: Marks | None) -> None:
+    for value in values:
+        if marks is not None and isinstance(value, TensorView):
+            t.values[value] = marks.after(value, t.parts(value))
+
+
+def _apply(t: Translator, expr: Expr, marks: Marks | None) -> None:
     t.expr, t.source = expr, expr.source
+    rule = partial(RULES[expr.name], t, *expr.arguments, **expr.keywords)
+    for result in expr.results:
+        if marks is not None and isinstance(result, TensorView):
+            rule = partial(marks.around, t, result, rule)
     with located(expr.source):
-        found = RULES[expr.name](t, *expr.arguments, **expr.keywords)
+        found = rule()
     for result, held in zip(
         expr.results, found if isinstance(found, list) else [found], strict=True
     ):

@@ -50,9 +50,13 @@ def _shown(value: object) -> str:
     return f"({value.real:g},{value.imag:g})" if isinstance(value, complex) else str(value)
 
 
+def flattened(inputs: Sequence[Any]) -> list[Any]:
+    return [x for item in inputs for x in (item if isinstance(item, list | tuple) else [item])]
+
+
 def plain_arguments(fusion: Fusion, inputs: Sequence[Any]) -> list[Any]:
     """The inputs as a flat list of tensors, and of numbers of exactly the declared kind."""
-    flat = [x for item in inputs for x in (item if isinstance(item, list | tuple) else [item])]
+    flat = flattened(inputs)
     if len(flat) != len(fusion.parameters):
         raise InputError(f"Expected {len(fusion.parameters)} inputs, but got {len(flat)}")
     return [

@@ -10,6 +10,7 @@ from fusewright import ops
 from fusewright.ir.graph import Value
 from fusewright.nvfuser.datatypes import FLOAT4, TORCH_DTYPES
 from fusewright.nvfuser.enums import DataType
+from fusewright.nvfuser.unsupported import blackwell_only
 from fusewright.ops import elementwise as e
 
 _FORMATS = {DataType.Float8_e4m3fn: (3, 7), DataType.Float8_e5m2: (2, 15)}
@@ -38,7 +39,7 @@ def _half(bits: Value) -> Value:
 def encode(value: Value, data_type: DataType) -> Value:
     """The nearest pattern to a float32, ties to even."""
     if data_type in FLOAT4:
-        raise NotImplementedError(f"rounding to {data_type} is not implemented: Blackwell-only")
+        blackwell_only(f"rounding to {data_type}")()
     bits = ops.bitcast(value, torch.int32)
     magnitude = bits & 0x7FFFFFFF
     if data_type is DataType.Float8_e8m0fnu:

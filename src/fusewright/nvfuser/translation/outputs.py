@@ -25,8 +25,8 @@ def memory_order(t: Translator, expr: Expr, result: TensorView) -> tuple[int, ..
     best: list[int] = []
     for operand in expr.operands:
         if isinstance(operand, TensorView) and (sources := source_dims(expr, operand)):
-            kept = zip(sources, result.domains.logical, strict=True)
-            sources = [source for source, axis in kept if not axis.is_reduction()]
+            kept = zip(sources, result.is_reduced, strict=True)
+            sources = [source for source, is_reduced in kept if not is_reduced]
             spanned = (dim for dim in t.orders[operand] if not operand.axes[dim].is_broadcast)
             best = max(best, [sources.index(dim) for dim in spanned if dim in sources], key=len)
     placed = iter(best)
@@ -50,14 +50,15 @@ def _view_of_input(t: Translator, tensor: TensorView) -> Value | None:
     base = tensor
     while base.producer is not None and base.producer.name in _VIEWS:
         base = base.producer.arguments[0]
-    if base.producer is not None or base not in t.whole:
+    if base.producer is not None or base not in t.whole or tensor.stride_order is not None:
         return None
     return t.joined(tensor) if base is tensor or is_native(tensor.data_type) else None
 
 
 def _new_tensor(t: Translator, tensor: TensorView) -> Value:
     _require_device_work(t, tensor)
-    parts, order = t.parts(tensor), t.orders[tensor]
+    parts, asked = t.parts(tensor), tensor.stride_order
+    order = t.orders[tensor] if asked is None else outermost_first(asked)
     if tensor.data_type in FLOAT4:
         if not order or not t.sizes.equal(parts[0].shape[order[-1]] % 2, 0):
             raise InputError(f"{tensor} cannot be packed: its fastest axis must have an even size")

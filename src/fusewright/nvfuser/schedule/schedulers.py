@@ -1,0 +1,138 @@
+"""Asking for nvFuser's schedulers by name.
+
+Each function also takes the legacy form, which leaves out the fusion and its inputs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fusewright.errors import ScheduleError
+from fusewright.kernel.assembly import canonical_kernel
+from fusewright.kernel.form import Kernel
+from fusewright.kernel.placement import Call, place
+from fusewright.kernel.segmenter import segment
+from fusewright.kernel.sizes import SizeClass
+from fusewright.kernel.specialize import specialize as specialize_part
+from fusewright.nvfuser.enums import SchedulerType
+from fusewright.nvfuser.record.domains import illegal
+from fusewright.nvfuser.record.fusion import Fusion
+from fusewright.nvfuser.record.guard import current_fusion
+from fusewright.nvfuser.schedule.classify import is_segment, scheduler_of
+from fusewright.nvfuser.schedule.heuristics import parameters_of
+from fusewright.nvfuser.schedule.parameters import HeuristicParams
+from fusewright.nvfuser.signatures import incompatible
+from fusewright.nvfuser.translation import specialize
+from fusewright.nvfuser.translation.inputs import choose_device, plain_arguments
+from fusewright.nvfuser.unsupported import unsupported
+from fusewright.passes.pipeline import optimize
+from fusewright.runtime.backends import backend_for
+
+
+class _Survey(NamedTuple):
+    fitting: list[SchedulerType]
+    finding: str
+    kernel: Kernel | None
+    device: torch.device
+
+
+def _survey(fusion: Fusion, inputs: Sequence[Any]) -> _Survey:
+    arguments = plain_arguments(fusion, inputs)
+    device = choose_device(fusion, arguments, None)
+    work = segment(place(optimize(specialize(fusion, arguments, device).graph)))
+    work = [item for item in work if not isinstance(item, Call) or is_segment(item.node)]
+    if len(work) > 1:
+        return _Survey([], f"it must be segmented into {len(work)} kernels and calls", None, device)
+    if not work or isinstance(work[0], Call):
+        return _Survey([SchedulerType.expr_eval], "it needs no generated kernel", None, device)
+    kernel, _ = canonical_kernel(work[0].parts, {})
+    kind = scheduler_of(kernel)
+    fitting: list[SchedulerType]
+    fitting = [SchedulerType.pointwise, kind] if kind is SchedulerType.transpose else [kind]
+    return _Survey(fitting, f"it is a case for the {kind.name} scheduler", kernel, device)
+
+
+def _resolved(
+    name: str, arguments: Sequence[Any], keywords: dict[str, Any]
+) -> tuple[Fusion, Any, Any]:
+    """The fusion, the scheduler type, and the inputs or parameters."""
+    given = [*arguments, *keywords.values()]
+    fusion = next((x for x in given if isinstance(x, Fusion)), None)
+    fusion = current_fusion() if fusion is None else fusion
+    kind = next((x for x in given if isinstance(x, SchedulerType)), None)
+    rest = [x for x in given if not isinstance(x, Fusion | SchedulerType)]
+    if len(rest) > 1 or (not rest and fusion.example_inputs is None):
+        raise incompatible(name, "Expected a fusion, a SchedulerType and the inputs")
+    return fusion, kind, rest[0] if rest else fusion.example_inputs
+
+
+def can_schedule(*arguments: Any, **keywords: Any) -> tuple[bool, str]:
+    """`can_schedule(fusion, scheduler_type, inputs)`: whether it fits, and if not why."""
+    fusion, kind, inputs = _resolved("can_schedule", arguments, keywords)
+    survey = _survey(fusion, inputs)
+    return kind in survey.fitting, _rejection(kind, survey)
+
+
+def _rejection(kind: SchedulerType, survey: _Survey) -> str:
+    if kind in survey.fitting:
+        return ""
+    reason = (
+        "matmul scheduling is not implemented" if kind is SchedulerType.matmul else survey.finding
+    )
+    return f"Scheduler _{kind.name}_ ***rejected*** because : {reason}"
+
+
+def find_compatible_schedulers(*arguments: Any, **keywords: Any) -> list[SchedulerType]:
+    """`find_compatible_schedulers(fusion, inputs)`."""
+    fusion, _, inputs = _resolved("find_compatible_schedulers", arguments, keywords)
+    return _survey(fusion, inputs).fitting
+
+
+def compute_heuristics(*arguments: Any, **keywords: Any) -> HeuristicParams:
+    """`compute_heuristics(fusion, scheduler_type, inputs)`: the automatic choice, to be edited."""
+    fusion, kind, inputs = _resolved("compute_heuristics", arguments, keywords)
+    if kind is SchedulerType.matmul:
+        compute_matmul_heuristics()
+    survey = _survey(fusion, inputs)
+    if kind not in survey.fitting:
+        raise ScheduleError(f"Could not schedule the fusion. {_rejection(kind, survey)}")
+    fusion.heuristics = HeuristicParams(kind)
+    if survey.kernel is not None:
+        backend = backend_for(survey.device)
+        sizes = SizeClass({size: size.hint for size in survey.kernel.symbols})
+        part = specialize_part(survey.kernel.parts[0], sizes, backend.vector_bytes)
+        if part.stores:
+            fusion.heuristics = parameters_of(backend.schedule(part, sizes)[0], kind)
+    computed: HeuristicParams = fusion.heuristics
+    return computed
+
+
+def schedule(*arguments: Any, **keywords: Any) -> HeuristicParams:
+    """`schedule(fusion, scheduler_type, inputs or parameters)`: use it in `manual_execute`."""
+    fusion, kind, given = _resolved("schedule", arguments, keywords)
+    if isinstance(given, HeuristicParams):
+        parameters = given
+    elif kind is not None:
+        parameters = compute_heuristics(fusion, kind, given)
+    elif fusion.heuristics is None:
+        illegal("schedule() needs a SchedulerType, or heuristics that were computed before it")
+    else:
+        parameters = fusion.heuristics
+    if kind not in (None, parameters.scheduler_type):
+        illegal(f"Expected parameters for {kind}, got those of {parameters.scheduler_type}")
+    fusion.heuristics, fusion.is_scheduled_by_heuristics = parameters, True
+    return parameters
+
+
+def compute_pointwise_heuristics() -> HeuristicParams:
+    return compute_heuristics(SchedulerType.pointwise)
+
+
+def compute_reduction_heuristics() -> HeuristicParams:
+    return compute_heuristics(SchedulerType.reduction)
+
+
+compute_matmul_heuristics = unsupported("matmul scheduling", "products are library calls")

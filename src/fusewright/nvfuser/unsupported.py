@@ -1,0 +1,18 @@
+"""The parts of nvFuser's API that exist only to say that they are missing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NoReturn
+
+
+def unsupported(name: str, reason: str = "") -> Callable[..., NoReturn]:
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise NotImplementedError(f"{name} is not implemented{f': {reason}' if reason else ''}")
+
+    refuse.__name__ = name.rpartition(".")[2]
+    return refuse
+
+
+def blackwell_only(name: str) -> Callable[..., NoReturn]:
+    return unsupported(name, "in nvFuser it needs a Blackwell GPU")
