@@ -52,7 +52,7 @@ CASES = {
     "rows-in-a-block": (softmax, (301, 2056), BF16, "registers"),
     "rows-peeled": (layer_norm, (301, 1001), BF16, "peel"),
     "rows-short": (softmax, (9001, 7), BF16, "unswitch"),
-    "rows-short-shared": (layer_norm, (1301, 101), F32, "unswitch"),
+    "rows-short-shared": (layer_norm, (1301, 101), BF16, "unswitch"),
     "rows-short-sum": (lambda x: x.sum(-1), (3001, 33), BF16, "unswitch"),
     "rows-staged": (layer_norm, (3, 40_000), BF16, "scratch"),
     "rows-cluster": (softmax, (3, 100_003), BF16, "cluster"),

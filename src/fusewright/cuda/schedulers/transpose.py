@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 
 from fusewright.cuda.schedulers.layout import ceil, power_of_two
@@ -34,21 +35,14 @@ class _Side:
 def schedule_transpose(part: Part, sizes: SizeClass) -> list[Schedule] | None:
     if len(part.axes) < 2 or any(s.lookups or s.combiner for s in part.stores):
         return None
-    written = part.axes[-1]
-    crossed = [
-        x for x in part.accesses if written in x.axes and stride(x, written) not in (1, -1, None)
-    ]
-    read = next(
-        (axis for x in crossed if (axis := fastest_axis(x)) is not None and stride(x, axis) == 1),
-        None,
-    )
-    if read is None or sizes.at_most(
-        product(axis.extent for axis in part.axes), SMALLEST_TRANSPOSE
-    ):
+    crossing = _crossing_axes(part)
+    if crossing is None or sizes.at_most(product(x.extent for x in part.axes), SMALLEST_TRANSPOSE):
         return None
-    early = [s for s in part.stores if s in crossed and stride(s, read) == 1]
+    read, written = crossing
+    crossed = [x for x in part.accesses if written in x.axes and stride(x, read) == 1]
+    early = [s for s in part.stores if s in crossed]
     late = [s for s in part.stores if s not in early]
-    handed = _handed_over(part, late, [x for x in crossed if stride(x, read) == 1], read, written)
+    handed = _handed_over(part, late, crossed, read, written)
     if not late or not handed:
         return None
     first = Part(part.axes, (*early, *(store(_UNPLACED, 0, x, part.axes) for x in handed)))
@@ -86,6 +80,17 @@ def schedule_transpose(part: Part, sizes: SizeClass) -> list[Schedule] | None:
 
 
 _UNPLACED = Buffer("tile", scalar.TRUE.dtype, 0, Memory.SHARED)
+
+
+def _crossing_axes(part: Part) -> tuple[Axis, Axis] | None:
+    """The axes along which some read and some store are consecutive, if they differ."""
+    for load, result in itertools.product(part.find(Load), part.stores):
+        read, written = fastest_axis(load), fastest_axis(result)
+        if read is None or written is None or read is written or stride(load, read) != 1:
+            continue
+        if stride(load, written) not in (None, 0, 1, -1):
+            return read, written
+    return None
 
 
 def _handed_over(
