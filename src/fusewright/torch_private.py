@@ -22,6 +22,9 @@ reinterpret: Callable[[Tensor, Sequence[int], Sequence[int], int], Tensor] = get
 """A window on a tensor's memory, `offset` elements past its start, without autograd's records."""
 
 
+without_autocast: Callable[[], Any] = torch._C._DisableAutocast
+
+
 def empty_strided(
     device: torch.device,
 ) -> Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor]:

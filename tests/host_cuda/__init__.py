@@ -76,7 +76,7 @@ class HostCuda(CudaTarget):
     def compile(self, source):
         nvrtc.compile_source(source, self.device.capability)
         parameters = re.search(rf"{ENTRY}\((.*)\)", source)[1].split(", ")
-        types = [p.replace("__restrict__", "").rsplit(" ", 1)[0] for p in parameters]
+        types = [p.rsplit(" ", 1)[0] for p in parameters]
         words = ", ".join(f"bits_as<{kind}>(words[{i}])" for i, kind in enumerate(types))
         caller = f'extern "C" void call(const long long* words) {{ {ENTRY}({words}); }}'
         text = f'#include "hardware.h"\n{nvrtc.header("routines.cuh")}{source}{caller}'

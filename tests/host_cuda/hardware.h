@@ -18,7 +18,7 @@ struct Fiber {
   int done, committed, copy_count;
   PendingCopy* copies;
 };
-struct Machine { Fiber* current; Barrier cluster; int threads, blocks, fault; long scratch_bytes; char* first_scratch; };
+struct Machine { Fiber* current; Barrier cluster; int threads, blocks, fault; long scratch_bytes; char* first_scratch; long progress; };
 extern "C" { extern Machine machine; void yield_fiber(); void wait_at(Barrier*, int); void stop(int); }
 
 #define scratch (machine.current->scratch)
@@ -26,12 +26,30 @@ ROUTINE unsigned block_index() { return machine.current->block; }
 ROUTINE unsigned thread_index() { return machine.current->thread; }
 ROUTINE void fail(const char*) { stop(1); }
 ROUTINE void barrier() { wait_at(machine.current->block_barrier, machine.threads); }
-ROUTINE void cluster_barrier() { wait_at(&machine.cluster, machine.threads * machine.blocks); }
-ROUTINE void cluster_start() { cluster_barrier(); }
 ROUTINE void await_previous_kernel() {}
+ROUTINE unsigned funnel(unsigned low, unsigned high, unsigned bits) { return ((unsigned long long)high << 32 | low) >> bits; }
+
+// A mailbox counts the bytes sent to it less those expected, and its completed phases.
+struct Mailbox { int bytes : 31; unsigned is_armed : 1; int phases; };
 template <typename T> ROUTINE T* in_block(T* own, int block) {
   if (block < 0 || block >= machine.blocks) stop(3);
   return (T*)((char*)own - scratch + machine.first_scratch + block * machine.scratch_bytes);
+}
+static void count_bytes(Mailbox* box, int bytes) {
+  box->bytes += bytes, ++machine.progress;
+  if (box->is_armed && box->bytes == 0) box->is_armed = 0, ++box->phases;
+}
+ROUTINE void open_mailboxes(long long* boxes) { if (thread_index() == 0) boxes[0] = boxes[1] = 0; }
+ROUTINE void await_cluster() { wait_at(&machine.cluster, machine.threads * machine.blocks); }
+template <typename T, typename U> ROUTINE void send(T* own, U x, int block, long long* boxes, int turn) {
+  *in_block(own, block) = x;
+  count_bytes((Mailbox*)in_block(boxes + (turn & 1), block), sizeof(T));
+}
+static void receive(int bytes, long long* boxes, int turn) {
+  Mailbox* box = (Mailbox*)(boxes + (turn & 1));
+  if (thread_index() == 0) box->is_armed = 1, count_bytes(box, -bytes);
+  while ((box->phases & 1) == (turn >> 1 & 1)) yield_fiber();
+  ++machine.progress;
 }
 
 static unsigned word_from(unsigned x, int lane) {

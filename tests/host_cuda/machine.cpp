@@ -12,7 +12,6 @@ struct Slot { ucontext_t start; jmp_buf resume; bool started; };
 static Fiber* fibers;
 static Slot* slots;
 static jmp_buf scheduler;
-static long progress;
 static void (*kernel)(const long long*);
 static const long long* arguments;
 
@@ -27,7 +26,7 @@ extern "C" void stop(int status) {
 }
 
 extern "C" void wait_at(Barrier* barrier, int expected) {
-  ++progress;
+  ++machine.progress;
   int generation = barrier->generation;
   if (++barrier->arrived == expected) *barrier = {0, generation + 1};
   while (barrier->generation == generation) yield_fiber();
@@ -37,7 +36,7 @@ static void run_fiber() {
   for (;;) {
     kernel(arguments);
     machine.current->done = 1;
-    ++progress;
+    ++machine.progress;
     yield_fiber();
   }
 }
@@ -76,7 +75,7 @@ extern "C" int launch(const Launch* launch, const long long* words) {
                    &barriers[16 + warp], &mailboxes[32 * warp], 0, 0, 0, copies + 256 * i};
     }
     for (int running = count; running && !machine.fault;) {
-      long before = progress;
+      long before = machine.progress;
       running = 0;
       for (int i = 0; i < count && !machine.fault; ++i) {
         // Alternate clusters run their threads backwards, so that no order hides a race.
@@ -84,7 +83,7 @@ extern "C" int launch(const Launch* launch, const long long* words) {
         if (!fibers[number].done) resume(number);
         running += !fibers[number].done;
       }
-      if (running && progress == before && !machine.fault) machine.fault = 2;
+      if (running && machine.progress == before && !machine.fault) machine.fault = 2;
     }
     for (int block = 1; block <= launch->cluster; ++block)
       for (int i = 1; i <= 64; ++i)

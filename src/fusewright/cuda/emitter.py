@@ -46,13 +46,12 @@ class _Emitter:
         for variable in function.variables:
             kind = "unsigned" if _is_paired(variable) else TYPES[variable.dtype]
             self._line(f"{kind} {', '.join(_slots(variable))};")
-        if function.cluster > 1:
-            self._line("cluster_start();")
         self._line("await_previous_kernel();")
         self._block(function.body)
         self.text = "\n".join([self._signature(), *self._lines, "}", ""])
 
     def _signature(self) -> str:
+        # No pointer is `__restrict__`: the compiler would move its reads above the opening wait.
         function, written, parameters = self._function, self._function.written, []
         for buffer in function.buffers:
             if buffer.memory is Memory.ARGUMENT:
@@ -61,7 +60,7 @@ class _Emitter:
                 )
             else:
                 constant = "" if buffer in written else "const "
-                parameters.append(f"{constant}{TYPES[buffer.dtype]}* __restrict__ {buffer}")
+                parameters.append(f"{constant}{TYPES[buffer.dtype]}* {buffer}")
         parameters += [f"i64 size{number}" for number in range(len(function.sizes))]
         cluster = f" CLUSTER({function.cluster})" if function.cluster > 1 else ""
         bounds = f"KERNEL({function.threads}, {function.resident_blocks or 0})"
@@ -224,14 +223,19 @@ class _Emitter:
 
     def _read(self, result: Register, address: Address) -> None:
         name, width = f"v{result.number}", _words_at_once(address)
-        if not width:
+        words = []
+        if width < 2 and address.has_room is not None and _is_uniform(address):
+            mask = "true" if address.mask is None else self._of(address.mask, 1)[0]
+            arguments = f"&{self._element(address, 0)}, {mask}, {self._of(address.has_room, 1)[0]}"
+            self._line(f"const Words<4> {name}w = read_unaligned({arguments});")
+            words = [f"{name}w.at[{i}]" for i in range(4)]
+        elif not width:
             names = self._lanes[result] = [f"{name}_{lane}" for lane in range(address.lanes)]
             for lane, target in enumerate(names):
                 read = f"{self._guard(address, lane)}{target} = {self._element(address, lane)};"
                 self._line(f"{TYPES[result.dtype]} {target} = 0; {read}")
             return
-        words = []
-        for lane in range(0, address.lanes, address.alignment):
+        for lane in () if words else range(0, address.lanes, address.alignment):
             kind, target = f"Words<{width}>", f"{name}w{lane}"
             read = f"{target} = *(const {kind}*)&{self._element(address, lane)};"
             self._line(f"{kind} {target} = {{}}; {self._guard(address, lane)}{read}")
@@ -270,31 +274,25 @@ class _Emitter:
     def _intrinsic(
         self, result: Register | None, name: str, operands: Sequence[Operand | Address]
     ) -> None:
-        match name, operands:
-            case "await", [Immediate([pending])]:
-                self._line(f"await<{pending}>();")
-            case "write_to_block", [
-                Address() as address,
-                Register() | Immediate() as block,
-                Register() | Immediate() as value,
-            ]:
-                for lane, text in enumerate(self._of(value, address.lanes)):
-                    place = f"*in_block(&{self._element(address, lane)}, {self._of(block, 1)[0]})"
-                    self._line(f"{self._guard(address, lane)}{place} = {text};")
-            case "word_xor" | "word_from", [
-                Register() | Immediate() as value,
-                Register() | Immediate() as where,
-            ]:
-                assert result is not None
-                moved = (
-                    f"{name}({word}, {self._of(where, 1)[0]})"
-                    for word in self._words(value, value.lanes)
-                )
-                self._lanes[result] = unpack(
-                    self._declare(result, "unsigned", moved), value.dtype, value.lanes
-                )
-            case _:
-                self._line(f"{name}();")
+        def text(operand: Operand | Address, lane: int = 0) -> str:
+            if isinstance(operand, Address):
+                return f"&{self._element(operand, min(lane, operand.lanes - 1))}"
+            return self._of(operand, operand.lanes)[min(lane, operand.lanes - 1)]
+
+        first = operands[0] if operands else None
+        if result is not None and isinstance(first, Register | Immediate):  # A shuffle.
+            moved = (
+                f"{name}({word}, {text(operands[1])})" for word in self._words(first, first.lanes)
+            )
+            self._lanes[result] = unpack(
+                self._declare(result, "unsigned", moved), first.dtype, first.lanes
+            )
+        elif name == "await":
+            self._line(f"await<{text(operands[0])}>();")
+        else:
+            for lane in range(first.lanes if first else 1):
+                guard = self._guard(first, lane) if isinstance(first, Address) else ""
+                self._line(f"{guard}{name}({', '.join(text(x, lane) for x in operands)});")
 
 
 def _is_paired(variable: Variable) -> bool:
@@ -306,11 +304,11 @@ def _slots(variable: Variable) -> list[str]:
     return [f"m{variable.number}_{slot}" for slot in range(count)]
 
 
+def _is_uniform(address: Address) -> bool:
+    return address.offset.lanes == 1 and (address.mask is None or address.mask.lanes == 1)
+
+
 def _words_at_once(address: Address) -> int:
     """How many 32-bit words one instruction moves, or 0 if the access goes element by element."""
-    is_uniform = address.offset.lanes == 1 and (address.mask is None or address.mask.lanes == 1)
-    return (
-        address.alignment * address.buffer.dtype.itemsize // 4
-        if is_uniform and address.alignment > 1
-        else 0
-    )
+    is_wide = _is_uniform(address) and address.alignment > 1
+    return address.alignment * address.buffer.dtype.itemsize // 4 if is_wide else 0

@@ -35,20 +35,32 @@ ROUTINE void commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int pending> ROUTINE void await() { asm volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory"); }
 
 #if __CUDA_ARCH__ >= 900
-// No block may write to another's scratch before that block has started.
-ROUTINE void cluster_start() {
-  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+// Blocks of a cluster store into each other's scratch and count the bytes on a mailbox there.
+// Unlike a cluster barrier, that does not wait for a block's earlier global stores.
+ROUTINE void open_mailboxes(long long* boxes) {
+  if (threadIdx.x < 2) asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(scratch_address(boxes + threadIdx.x)) : "memory");
+  if (blockDim.x < 2) asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(scratch_address(boxes + 1)) : "memory");
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
 }
-ROUTINE void cluster_barrier() {
-  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
-}
-template <typename T> ROUTINE T* in_block(T* own, int block) {
-  T* theirs;
-  asm("mapa.u64 %0, %1, %2;" : "=l"(theirs) : "l"(own), "r"(block));
+ROUTINE void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+ROUTINE unsigned in_block(const void* own, int block) {
+  unsigned theirs;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(theirs) : "r"(scratch_address(own)), "r"(block));
   return theirs;
+}
+#define SEND(type, suffix, constraint) ROUTINE void send(type* own, type x, int block, long long* boxes, int turn) { \
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes." suffix " [%0], %1, [%2];" \
+               ::"r"(in_block(own, block)), constraint(x), "r"(in_block(boxes + (turn & 1), block)) : "memory"); }
+SEND(int, "b32", "r") SEND(float, "f32", "f") SEND(long long, "b64", "l") SEND(double, "f64", "d")
+ROUTINE void receive(int bytes, long long* boxes, int turn) {
+  unsigned box = scratch_address(boxes + (turn & 1));
+  if (threadIdx.x == 0) asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(box), "r"(bytes) : "memory");
+  asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again;}"
+               ::"r"(box), "r"(turn >> 1 & 1) : "memory");
 }
 #endif
 
+ROUTINE unsigned funnel(unsigned low, unsigned high, unsigned bits) { return __funnelshift_r(low, high, bits); }
 ROUTINE unsigned opaque(unsigned x) { asm volatile("" : "+r"(x)); return x; }
 
 ROUTINE unsigned narrow_bfloat16(float low, float high) {

@@ -12,6 +12,28 @@ ROUTINE unsigned low_word(u64 x) { return (unsigned)x; }
 ROUTINE unsigned high_word(u64 x) { return (unsigned)(x >> 32); }
 ROUTINE u64 joined(unsigned low, unsigned high) { return (u64)high << 32 | low; }
 
+// Sixteen bytes from any element, cut out of the two aligned vectors that hold them.
+template <typename T> ROUTINE Words<4> read_unaligned(const T* p, bool wanted, bool has_room) {
+  const unsigned skew = (u64)p & 15;
+  const Words<4>* aligned = (const Words<4>*)((const u8*)p - skew);
+  Words<4> low = {}, high = {};
+  if (wanted) low = aligned[0];
+  if (wanted && has_room) high = aligned[1];
+  if (wanted && !has_room) {
+#pragma unroll 1
+    for (int i = skew; i-- > 0;) {
+      high = {{high.at[0] << 8 | ((const u8*)aligned)[16 + i], funnel(high.at[0], high.at[1], 24),
+               funnel(high.at[1], high.at[2], 24), funnel(high.at[2], high.at[3], 24)}};
+    }
+  }
+  const bool far = skew & 8, odd = skew & 4;
+  const unsigned a = far ? low.at[2] : low.at[0], b = far ? low.at[3] : low.at[1], c = far ? high.at[0] : low.at[2];
+  const unsigned d = far ? high.at[1] : low.at[3], e = far ? high.at[2] : high.at[0], f = far ? high.at[3] : high.at[1];
+  const unsigned w[] = {odd ? b : a, odd ? c : b, odd ? d : c, odd ? e : d, odd ? f : e};
+  const unsigned bits = sizeof(T) < 4 ? 8 * (skew & 3) : 0;
+  return {{funnel(w[0], w[1], bits), funnel(w[1], w[2], bits), funnel(w[2], w[3], bits), funnel(w[3], w[4], bits)}};
+}
+
 ROUTINE float widen_bfloat16(u16 x) { return __uint_as_float((unsigned)x << 16); }
 ROUTINE float low_bfloat16(unsigned pair) { return __uint_as_float(pair << 16); }
 ROUTINE float high_bfloat16(unsigned pair) { return __uint_as_float(pair & 0xffff0000u); }

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from fusewright.cuda import emitter
 from fusewright.cuda.device import VECTOR_BYTES, Device
 from fusewright.cuda.schedulers import choose_schedule
-from fusewright.cuda.teamwork import WarpTeamwork
+from fusewright.cuda.schedulers.scans import chunk_length
+from fusewright.cuda.teamwork import WarpCrew
 from fusewright.ir import dtypes, scalar
 from fusewright.ir.scalar import Apply, Constant, Scalar
 from fusewright.kernel.form import Part
@@ -23,7 +24,10 @@ class CudaTarget:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.teamwork: Teamwork | None = WarpTeamwork()
+        self.teamwork: Teamwork | None = WarpCrew
+
+    def scan_chunk(self, part: Part, sizes: SizeClass) -> int | None:
+        return chunk_length(part, sizes, self.device)
 
     def schedule(self, part: Part, sizes: SizeClass) -> Sequence[Schedule]:
         return choose_schedule(part.rewritten(_in_pairs), sizes, self.device)

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
 
 from fusewright.cuda.device import VECTOR_BYTES, WARP
-from fusewright.ir.scalar import Combiner
+from fusewright.ir.scalar import Buffer, Combiner
 from fusewright.ir.symbolic import Int
 from fusewright.kernel import loops
 from fusewright.kernel.loops import Address, Operand
@@ -17,149 +20,167 @@ FEW_ENTRIES = 4
 """Up to this many, each thread reads all the warps' states; shuffles would take longer."""
 
 
-class WarpTeamwork:
-    def combine(
-        self, values: Values, team: Team, states: Sequence[tuple[Combiner, Operands]]
-    ) -> list[Operands]:
-        crew = _Crew(values, team)
-        merged = [crew.butterfly(combiner, state, crew.in_warp) for combiner, state in states]
-        if crew.entries == 1:
-            return merged
-        readers = crew.publish(merged, crew.in_warp_position)
-        results = []
-        for (combiner, _), read in zip(states, readers, strict=True):
-            width = (
-                1
-                if crew.entries <= FEW_ENTRIES
-                else min(crew.in_warp, 1 << (crew.entries - 1).bit_length())
-            )
-            places = [start + crew.member % width for start in range(0, crew.entries, width)]
-            parts = [crew.masked(combiner, read, place, place - crew.entries) for place in places]
-            results.append(crew.butterfly(combiner, values.merge_all(combiner, parts), width))
-        crew.finish()
-        return results
+@dataclass(frozen=True)
+class _Board:
+    """Where one component of a state is posted, by every group of every team in the block."""
 
-    def scan(
-        self, values: Values, team: Team, combiner: Combiner, state: Operands
-    ) -> tuple[Operands, Operands]:
-        crew = _Crew(values, team)
-        position = crew.in_warp_position
-
-        def earlier(state: Operands, distance: int) -> Operands:
-            moved = crew.shuffled("word_from", state, team.thread - distance * team.stride)
-            return values.masked(
-                combiner, moved, values.indices.is_negative(distance - 1 - position)
-            )
-
-        for step in range(crew.in_warp.bit_length() - 1):
-            state = values.merge(combiner, earlier(state, 1 << step), state)
-        before = values.identity(combiner, state)
-        if crew.in_warp > 1:
-            before = earlier(state, 1)
-            state = crew.shuffled(
-                "word_from", state, team.thread + (crew.in_warp - 1 - position) * team.stride
-            )
-        if crew.entries == 1:
-            return before, state
-        (read,) = crew.publish([state], position)
-        totals = [read(entry, None) for entry in range(crew.entries)]
-        own = crew.member // crew.in_warp
-        ahead = [
-            values.masked(combiner, x, values.indices.is_negative(i - own))
-            for i, x in enumerate(totals)
-        ]
-        crew.finish()
-        return values.merge(combiner, values.merge_all(combiner, ahead), before), values.merge_all(
-            combiner, totals
-        )
+    buffer: Buffer
+    start: Operand
+    like: Operand
 
 
-_Reader = Callable[[Int, Operand | None], Operands]
+class WarpCrew:
+    """A team as the hardware sees it: groups of `width` threads, each with one entry to post.
 
-
-class _Crew:
-    """A team as the hardware sees it: groups of `in_warp` threads, each with one entry to share."""
+    Exchanges in a loop use two halves of their boards in turn. A thread can be at most one
+    exchange ahead of another, so one wait for each exchange keeps them apart.
+    """
 
     def __init__(self, values: Values, team: Team) -> None:
-        self._values, self._team, self._builder = values, team, values.builder
+        self._values, self._team = values, team
+        self._builder, self._indices = values.builder, values.indices
         threads = team.thread.extent
         assert isinstance(threads, int)
         shuffles = threads % WARP == 0 and WARP % team.stride == 0
-        self.in_warp = math.gcd(team.count, WARP // team.stride) if shuffles else 1
-        self.entries = team.count // self.in_warp * team.blocks
+        self._width = math.gcd(team.count, WARP // team.stride) if shuffles else 1
+        self._entries = team.count // self._width * team.blocks
         thread = team.thread if threads > 1 else 0
-        self.member = thread // team.stride % team.count
-        self.in_warp_position = self.member % self.in_warp
+        self._member = thread // team.stride % team.count
+        self._position = self._member % self._width
         self._teams = threads // team.count
         self._number = thread // (team.stride * team.count) * team.stride + thread % team.stride
+        self._turn = self._builder.variable(self._indices.value(0))
+        self._mailboxes = Address(
+            self._builder.new_scratch(torch.int64, 2 * (team.blocks > 1)),
+            self._indices.value(0),
+            0,
+            1,
+        )
+        self._is_reachable = team.blocks == 1
+        if team.blocks > 1:
+            self._builder.intrinsic("open_mailboxes", self._mailboxes)
 
-    def shuffled(self, kind: str, state: Operands, where: Int) -> Operands:
-        place = self._values.indices.value(where)
+    def assemble(self) -> None:
+        if not self._is_reachable:
+            self._builder.intrinsic("await_cluster")
+            self._is_reachable = True
+
+    def combine(self, states: Sequence[tuple[Combiner, Operands]]) -> list[Operands]:
+        merged = [self._butterfly(combiner, state, self._width) for combiner, state in states]
+        if self._entries == 1:
+            return merged
+        width = min(self._width, 1 << (self._entries - 1).bit_length())
+        width = 1 if self._entries <= FEW_ENTRIES else width
+        entries = [start + self._member % width for start in range(0, self._entries, width)]
+        results = []
+        for (combiner, _), boards in zip(states, self._post(merged), strict=True):
+            parts = [self._read(combiner, boards, entry, self._entries) for entry in entries]
+            results.append(
+                self._butterfly(combiner, self._values.merge_all(combiner, parts), width)
+            )
+        return results
+
+    def scan(self, combiner: Combiner, state: Operands) -> tuple[Operands, Operands]:
+        values, team = self._values, self._team
+
+        def earlier(state: Operands, distance: int) -> Operands:
+            moved = self._shuffled("word_from", state, team.thread - distance * team.stride)
+            return values.masked(
+                combiner, moved, self._indices.is_negative(distance - 1 - self._position)
+            )
+
+        for step in range(self._width.bit_length() - 1):
+            state = values.merge(combiner, earlier(state, 1 << step), state)
+        before = values.identity(combiner, state)
+        if self._width > 1:
+            last = team.thread + (self._width - 1 - self._position) * team.stride
+            before, state = earlier(state, 1), self._shuffled("word_from", state, last)
+        if self._entries == 1:
+            return before, state
+        (boards,) = self._post([state])
+        totals = [self._read(combiner, boards, i, self._entries) for i in range(self._entries)]
+        own = self._member // self._width
+        ahead = [
+            values.masked(combiner, x, self._indices.is_negative(i - own))
+            for i, x in enumerate(totals)
+        ]
+        before = values.merge(combiner, values.merge_all(combiner, ahead), before)
+        return before, values.merge_all(combiner, totals)
+
+    def _shuffled(self, kind: str, state: Operands, where: Int) -> Operands:
+        place = self._indices.value(where)
         moved = (self._builder.intrinsic(kind, value, place, like=value) for value in state)
         return tuple(value for value in moved if value is not None)
 
-    def butterfly(self, combiner: Combiner, state: Operands, width: int) -> Operands:
+    def _butterfly(self, combiner: Combiner, state: Operands, width: int) -> Operands:
         for distance in (1 << step for step in range(width.bit_length() - 1)):
-            other = self.shuffled("word_xor", state, distance * self._team.stride)
+            other = self._shuffled("word_xor", state, distance * self._team.stride)
             if not combiner.commutes:
                 # Both partners must merge in the same order to end with the same bits.
-                low = self._values.indices.is_negative(self.member // distance % 2 - 1)
+                low = self._indices.is_negative(self._member // distance % 2 - 1)
                 pairs = list(zip(state, other, strict=True))
                 state = tuple(self._builder.select(low, a, b) for a, b in pairs)
                 other = tuple(self._builder.select(low, b, a) for a, b in pairs)
             state = self._values.merge(combiner, state, other)
         return state
 
-    def masked(self, combiner: Combiner, read: _Reader, entry: Int, excess: Int) -> Operands:
-        exists = self._builder.all_of([self._values.indices.is_negative(excess)])
-        return self._values.masked(combiner, read(entry, exists), exists)
-
-    def publish(self, states: Sequence[Operands], position: Int) -> list[_Reader]:
+    def _post(self, states: Sequence[Operands]) -> list[list[_Board]]:
         """Store each group's states where the whole team can read them, and wait for all."""
-        builder, indices, team = self._builder, self._values.indices, self._team
-        entry = team.block * (team.count // self.in_warp) + self.member // self.in_warp
-        readers = []
-        for state in states:
-            places = [self._places(value) for value in state]
-            for place, value in zip(places, state, strict=True):
-                # The threads of a group divide the blocks of the cluster among them.
-                for block in (start + position for start in range(0, team.blocks, self.in_warp)):
-                    address = place(
-                        entry, builder.all_of([indices.is_negative(block - team.blocks)])
+        builder, indices, team = self._builder, self._indices, self._team
+        self.assemble()
+        turn = builder.fetch(self._turn)
+        builder.append(
+            loops.Assign(self._turn, builder.compute("index_add", turn, indices.value(1)))
+        )
+        entry = team.block * (team.count // self._width) + self._member // self._width
+        boards = [[self._new_board(value, turn) for value in state] for state in states]
+        posted = 0
+        for board in (board for group in boards for board in group):
+            value = builder.cast(board.like, board.buffer.dtype)
+            posted += self._entries * self._teams * value.lanes * value.dtype.itemsize
+            # The threads of a group divide the blocks of the cluster among them.
+            for block in (start + self._position for start in range(0, team.blocks, self._width)):
+                address = self._address(board, entry, indices.is_negative(block - team.blocks))
+                if team.blocks == 1:
+                    builder.append(loops.Write(address, value))
+                else:
+                    builder.intrinsic(
+                        "send", address, value, indices.value(block), self._mailboxes, turn
                     )
-                    if team.blocks == 1:
-                        builder.append(loops.Write(address, value))
-                    else:
-                        builder.intrinsic("write_to_block", address, indices.value(block), value)
-            readers.append(self._reader(places))
-        self._wait()
-        return readers
+        if team.blocks == 1:
+            builder.intrinsic("barrier")
+        else:
+            builder.intrinsic("receive", indices.value(posted), self._mailboxes, turn)
+        return boards
 
-    def finish(self) -> None:
-        if len(self._builder.counters) > 1:
-            self._wait()
+    def _new_board(self, value: Operand, turn: Operand) -> _Board:
+        builder, indices = self._builder, self._indices
+        size, halves = self._entries * self._teams * value.lanes, 2 if builder.in_loop else 1
+        # Blocks can send each other nothing narrower than a word.
+        dtype = torch.int32 if value.dtype.itemsize < 4 else value.dtype
+        half = builder.compute("bitwise_and", turn, indices.value(halves - 1))
+        start = builder.compute("index_mul", half, indices.value(size))
+        return _Board(builder.new_scratch(dtype, size * halves), start, value)
 
-    def _wait(self) -> None:
-        self._builder.intrinsic("barrier" if self._team.blocks == 1 else "cluster_barrier")
+    def _address(self, board: _Board, entry: Int, exists: Operand) -> Address:
+        builder, lanes = self._builder, board.like.lanes
+        place = self._indices.value((entry * self._teams + self._number) * lanes)
+        offset, mask = builder.compute("index_add", board.start, place), builder.all_of([exists])
+        return Address(
+            board.buffer,
+            offset,
+            0,
+            lanes,
+            mask,
+            min(lanes, VECTOR_BYTES // board.buffer.dtype.itemsize),
+        )
 
-    def _reader(self, places: Sequence[Callable[[Int, Operand | None], Address]]) -> _Reader:
-        return lambda entry, mask: tuple(self._builder.read(place(entry, mask)) for place in places)
-
-    def _places(self, value: Operand) -> Callable[[Int, Operand | None], Address]:
-        """In a loop, iterations use two halves in turn, so one barrier each keeps them apart."""
-        builder, indices, lanes = self._builder, self._values.indices, value.lanes
-        size, alternates = self.entries * self._teams * lanes, len(builder.counters) == 1
-        buffer = builder.new_scratch(value.dtype, size * (1 + alternates))
-
-        def address(entry: Int, mask: Operand | None) -> Address:
-            offset = indices.value((entry * self._teams + self._number) * lanes)
-            if alternates:
-                odd = builder.compute("bitwise_and", builder.counters[0], indices.value(1))
-                offset = builder.compute(
-                    "index_add", offset, builder.compute("index_mul", odd, indices.value(size))
-                )
-            return Address(
-                buffer, offset, 0, lanes, mask, min(lanes, VECTOR_BYTES // value.dtype.itemsize)
-            )
-
-        return address
+    def _read(
+        self, combiner: Combiner, boards: Sequence[_Board], entry: Int, count: int
+    ) -> Operands:
+        builder, exists = self._builder, self._indices.is_negative(entry - count)
+        state = (
+            builder.cast(builder.read(self._address(b, entry, exists)), b.like.dtype)
+            for b in boards
+        )
+        return self._values.masked(combiner, tuple(state), builder.all_of([exists]))

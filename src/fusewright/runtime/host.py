@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fusewright import ops, torch_private
-from fusewright.errors import CompilerError
+from fusewright.errors import CompilerError, FusewrightError
 from fusewright.ir.graph import HOST, Node, Value
 from fusewright.ir.scalar import Buffer, Memory
 from fusewright.ir.symbolic import Int, Sym, Symbol, substitute, symbol, symbols
@@ -43,6 +44,10 @@ class HostCode:
         """Gives the symbols their values from the arguments."""
         self.body: list[str] = []
         self._write_body()
+        if any(isinstance(step, LibraryStep) for step in recipe.steps):
+            # The graph has its casts already, and kernels rely on the dtypes that it gives.
+            opening = f"with {self.name(torch_private.without_autocast)}():"
+            self.body = [opening, *(f"    {line}" for line in self.body)]
 
     def name(self, value: object, prefix: str = "c") -> str:
         if id(value) not in self._names:
@@ -151,6 +156,13 @@ class HostCode:
             self.body.append(f"{', '.join(names)} = {self._function(node)}({', '.join(operands)})")
         self.body += self._bind([node])
         for value, name in zip(node.results, names, strict=True):
+            if value.device != HOST and isinstance(op, ops.TorchCall):
+                # Kernels trust the type that the function's fake version gave.
+                expected = f"{self.sizes(value.shape)}, {self.name(value.dtype)}"
+                wrong = f"({name}.shape, {name}.dtype) != ({expected})"
+                self.body.append(
+                    f"if {wrong}: {self.name(_refuse_result)}({self.name(op)}, {name}, {expected})"
+                )
             if value.device != HOST and value.rank:
                 # Kernels read it by these strides, whatever the library chose.
                 strides = self.sizes(self._placement.windows[value].strides)
@@ -188,3 +200,12 @@ class HostCode:
         for name, result in zip(names, op.returns, strict=True):
             self.body.append(f"{name} = returned{''.join(f'[{int(i)}]' for i in result.path)}")
         self.body.append("del returned")
+
+
+def _refuse_result(
+    op: ops.TorchCall, result: Tensor, shape: Sequence[int], dtype: torch.dtype
+) -> None:
+    raise FusewrightError(
+        f"{op.name} returned {result.dtype}{list(result.shape)}, expected {dtype}{list(shape)}",
+        hint="its fake (meta) function must describe what it really returns",
+    )

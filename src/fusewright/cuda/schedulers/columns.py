@@ -65,15 +65,19 @@ def schedule_columns(part: Part, sizes: SizeClass, device: Device) -> Schedule:
         rows = max(unroll // along.unroll, 1) if kept >= resident else 1
         return _apply(part, sizes, vectors, along, Across(THREADS // 2, rows), None)
     across = Across(width or (WARP if vectors.lanes > 2 else 2 * WARP))
-    if width is None and kept < resident // 16 and length <= 64 * unroll * 8:
-        across = Across(across.threads // 4)  # Small work: more blocks, each done sooner.
-    threads = min(THREADS // across.threads, power_of_two(ceil(length, unroll)))
+    # Small work is bound by latency: many threads take a few steps each, in one launch.
+    is_small = length <= MAX_THREADS * unroll and kept * length <= 4 * resident
+    if is_small:
+        across, width = Across(min(8 if length <= 2048 else 4, power_of_two(kept))), None
+    threads = min(
+        (MAX_THREADS if is_small else THREADS) // across.threads, power_of_two(ceil(length, unroll))
+    )
     blocks = ceil(kept, across.threads)
     partials = min(resident // THREADS // blocks, length // (threads * unroll * 4))
     along = Along(
         threads,
         min(unroll, ceil(length, threads)),
-        partials=partials if partials > 1 else 1,
+        partials=partials if partials > 1 and not is_small else 1,
         trips=None,
     )
     if threads * across.threads < THREADS // 2:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 
-from fusewright.cuda.device import MAX_THREADS, VECTOR_BYTES, Device
+from fusewright.cuda.device import VECTOR_BYTES, Device
 from fusewright.cuda.schedulers.layout import (
     Across,
     Along,
@@ -17,7 +17,6 @@ from fusewright.cuda.schedulers.layout import (
     divide_along,
     fit_threads,
     merged,
-    power_of_two,
 )
 from fusewright.cuda.schedulers.rows import fewest_threads
 from fusewright.cuda.schedulers.vectors import choose_vectors
@@ -32,6 +31,7 @@ SMALLEST_BLOCK = 256
 ELEMENTS = 16
 """Columns for each thread. Their sums and one row's values fill its 128 registers."""
 RESIDENT_THREADS = 512
+WAVE_COST = 0.05
 BYTES_AHEAD = 96 * 1024
 """For each multiprocessor."""
 
@@ -59,7 +59,7 @@ def schedule_rows_and_columns(part: Part, sizes: SizeClass, device: Device) -> S
     if vectors.start is not None:
         # Rows a multiple of the lanes apart are aligned alike, so a thread keeps its columns.
         period = vectors.lanes // math.gcd(vectors.lanes, threads)
-        blocks = max(blocks // period, 1) * period
+        blocks = _fullest_waves(blocks, period)
 
     schedule = Schedule(part, sizes)
     columns = [axis for axis in part.axes[:-1] if axis in swept]
@@ -95,11 +95,21 @@ def schedule_rows_and_columns(part: Part, sizes: SizeClass, device: Device) -> S
     return schedule
 
 
+def _fullest_waves(resident: int, period: int) -> int:
+    """A multiple of `period` that leaves few places idle. Each further wave adds partial sums."""
+
+    def efficiency(blocks: int) -> float:
+        waves = ceil(blocks, resident)
+        return blocks / (waves * resident) - WAVE_COST * waves
+
+    return max(range(period, 4 * resident + period + 1, period), key=efficiency)
+
+
 def _along(count: int, most: int, fewest: int, device: Device) -> Along:
     unrolls = range(most, 0, -1)
-    cluster = power_of_two(ceil(count, most * RESIDENT_THREADS))
+    cluster = ceil(count, most * RESIDENT_THREADS)
     if cluster <= min(device.largest_cluster, 8):
-        along = fit_threads(ceil(count, cluster), unrolls, MAX_THREADS // 2, fewest)
+        along = fit_threads(ceil(count, cluster), unrolls, RESIDENT_THREADS, fewest)
         assert along is not None
         return Along(along.threads, along.unroll, cluster)
     # The row fits nowhere: blocks take a strip of columns each, and a later launch reads it again.

@@ -22,6 +22,23 @@ from fusewright.kernel.sizes import SizeClass
 THREADS = 128
 
 
+def chunk_length(part: Part, sizes: SizeClass, device: Device) -> int | None:
+    """Chunks cost a second read and two more launches, so only long scans of few rows take them."""
+    (scan,) = part.find(Scan)
+    along, *others = scan.order
+    is_inner = along is part.axes[-1]
+    length, rows = (
+        (4096, device.multiprocessors) if is_inner else (128, device.multiprocessors * 256)
+    )
+    if others or sizes.at_most(along.extent, 16 * length):
+        return None
+    return (
+        length
+        if sizes.at_most(product(x.extent for x in part.axes if x is not along), rows)
+        else None
+    )
+
+
 def schedule_scan(part: Part, sizes: SizeClass, device: Device) -> Schedule:
     schedule, (scan, *_) = Schedule(part, sizes), part.find(Scan)
     order = scan.order

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from fusewright.cuda.schedulers.layout import Along, ceil, divide_along
-from fusewright.ir.symbolic import Axis
+from fusewright.ir.symbolic import Axis, Int
 from fusewright.kernel.schedule import Loop, Schedule
 
+SECTOR_ELEMENTS = 16
 RUN_VECTORS = 8
 """A quarter of a warp takes this many consecutive vectors: 128 bytes, and all 32 banks."""
 
@@ -27,9 +28,18 @@ def tile_loops(schedule: Schedule, lengths: Mapping[Axis, int]) -> dict[Axis, Ax
 
 
 def copy_tile(
-    schedule: Schedule, rows: Axis, columns: Axis, lanes: int, threads: int, *, is_run: bool
+    schedule: Schedule,
+    rows: Axis,
+    columns: Axis,
+    lanes: int,
+    threads: int,
+    *,
+    is_run: bool,
+    start: Int | None = None,
 ) -> None:
     """Spread a tile over the threads, with vectors along `columns`, or along both if `is_run`."""
+    if start is not None:
+        columns = schedule.rotate(columns, start, SECTOR_ELEMENTS)
     loop = schedule.merge(rows, columns) if is_run else columns
     if lanes > 1:
         loop, lane = schedule.split(loop, lanes)

@@ -17,6 +17,8 @@ from fusewright.kernel.schedule import Schedule
 from fusewright.kernel.sizes import SizeClass
 
 SIDE = 64
+RAGGED = (64, 128, False)
+MOST_THREADS = 256
 LONGEST_WHOLE_SIDE = 192
 """An axis up to this long is not cut, so that its tiles are single runs of memory."""
 SMALLEST_TRANSPOSE = 16384
@@ -50,6 +52,13 @@ def schedule_transpose(part: Part, sizes: SizeClass) -> list[Schedule] | None:
         known={x: scalar.constant(0, x.dtype) for x in handed}
     )
     lengths = _tile_lengths(read, written, sizes)
+    start = None
+    if (
+        choose_vectors(second, written, sizes, may_peel=False).lanes == 1
+        and lengths[written] == lengths[read] == SIDE
+    ):
+        lengths = {read: RAGGED[0], written: RAGGED[1]}
+        start = late[0].index if RAGGED[2] else None
     sides = [
         _side(first, read, written, lengths, sizes),
         _side(second, written, read, lengths, sizes),
@@ -66,14 +75,21 @@ def schedule_transpose(part: Part, sizes: SizeClass) -> list[Schedule] | None:
     )
     elements = lengths[read] * lengths[written]
     threads = min(
-        max(power_of_two(ceil(elements, 4 * max(side.lanes for side in sides) * 2) + 1), 128), 256
+        max(power_of_two(ceil(elements, 4 * max(side.lanes for side in sides) * 2) + 1), 128),
+        MOST_THREADS,
     )
     phases = []
     for phase, side, other in ((first, sides[0], sides[1]), (second, sides[1], sides[0])):
         schedule = Schedule(phase, sizes)
         loops = tile_loops(schedule, lengths)
         copy_tile(
-            schedule, loops[other.axis], loops[side.axis], side.lanes, threads, is_run=side.is_run
+            schedule,
+            loops[other.axis],
+            loops[side.axis],
+            side.lanes,
+            threads,
+            is_run=side.is_run,
+            start=start if phase is second else None,
         )
         phases.append(schedule)
     return phases
