@@ -7,10 +7,8 @@ from typing import Any, NoReturn
 
 import llvmlite
 import llvmlite.binding as llvm
-import torch
 
-from fusewright import torch_private
-from fusewright.cpu import emitter, pool, schedulers
+from fusewright.cpu import allocation, emitter, pool, schedulers
 from fusewright.cpu.effort import effort_of_block
 from fusewright.cpu.processor import Processor, host_processor
 from fusewright.ir.graph import Node
@@ -41,6 +39,9 @@ class CpuBackend:
         self.fingerprint = (
             f"cpu {llvmlite.__version__} {target.triple} {target.name} {target.feature_text}"
         )
+
+    def scan_chunk(self, part: Part, sizes: SizeClass) -> int | None:
+        return None
 
     def schedule(self, part: Part, sizes: SizeClass) -> Sequence[Schedule]:
         return [schedulers.schedule(part, sizes, self.processor)]
@@ -84,7 +85,7 @@ class CpuBackend:
         raise IndexError("index out of range: a tensor of indices points outside its dimension")
 
     def allocator(self, static_bytes: int | None) -> Allocator:
-        return torch_private.empty_strided(torch.device("cpu"))
+        return allocation.allocator(static_bytes)
 
     def library_function(self, node: Node) -> Callable[..., Any] | None:
         return None

@@ -27,13 +27,15 @@ class Builder:
         self.sizes: set[Symbol] = set()
         self.scratch: dict[Buffer, int] = {}
         self.scratch_bytes = 0
-        self.counters: list[Register] = []
-        """Of the loops that are open, outermost first."""
         self._open = [self.body]
         self._numbers = itertools.count()
         self._known: dict[tuple[object, ...], Register] = {}
         self._immediates: dict[tuple[str, torch.dtype], Immediate] = {}
         self._scratch_end = 0
+
+    @property
+    def in_loop(self) -> bool:
+        return not all(block.is_conditional for block in self._open[1:])
 
     def constant(self, value: Number | Sequence[Number], dtype: torch.dtype) -> Immediate:
         values = tuple(
@@ -159,10 +161,8 @@ class Builder:
     def loop(self, extent: Operand) -> Iterator[Register]:
         body = Block(len(self._open))
         counter = self._register(self.index_dtype, 1, body)
-        self.counters.append(counter)
         with self._inside(body):
             yield counter
-        self.counters.pop()
         self.append(loops.For(counter, extent, body))
 
     def branch(self, condition: Operand, *arms: Callable[[], object]) -> None:

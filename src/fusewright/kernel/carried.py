@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from fusewright.errors import ScheduleError
@@ -31,6 +32,8 @@ class Carried:
         self._columns = [instance for instance in instances if instance.row == 0]
         self._is_looped = bool(schedule.bound(Loop.SERIAL, swept=True))
         self._variables: dict[tuple[Reduce, int], list[Variable]] = {}
+        self._heights = Counter(instance.column for instance in instances)
+        self._waiting: dict[tuple[Reduce, int], list[Operands]] = {}
         if self.reductions and schedule.bound(Loop.VECTOR, swept=False):
             raise ScheduleError("cannot vectorise the rows that a reduction is carried across")
 
@@ -55,11 +58,14 @@ class Carried:
             state = values.masked(
                 reduction.combiner, state, values.in_range(reduction.over, instance)
             )
-            self._put(
-                reduction,
-                instance,
-                values.merge(reduction.combiner, self._get(reduction, instance), state),
-            )
+            # Unrolled rows meet pairwise first, which saves trips to scratch and rounding error.
+            states = self._waiting.setdefault((reduction, instance.column), [])
+            states.append(state)
+            if len(states) == self._heights[instance.column]:
+                state = values.merge_all(reduction.combiner, states)
+                states.clear()
+                so_far = self._get(reduction, instance)
+                self._put(reduction, instance, values.merge(reduction.combiner, so_far, state))
 
     def finish(self, stores: Sequence[Store], write: Callable[[Store, Instance], None]) -> None:
         def deliver(instance: Instance) -> None:

@@ -70,6 +70,8 @@ class Address:
     mask: Operand | None = None
     alignment: int = 1
     """Consecutive elements start on a multiple of this many."""
+    has_room: Operand | None = None
+    """If they are not fully aligned: whether the buffer goes on for as many elements again."""
 
 
 @dataclass(frozen=True)
@@ -161,7 +163,8 @@ class Intrinsic:
     """Known to the target alone, apart from these.
 
     "barrier" orders scratch among a block's threads. "commit" closes a group of copies, and
-    "await" waits until at most as many groups as its operand are pending.
+    "await" waits until at most as many groups as its operand are pending. "warm" asks the cache
+    for an address, which may be out of bounds.
     """
 
     result: Register | None
@@ -215,6 +218,8 @@ class LoopFunction:
     scratch_bytes: int
     variables: tuple[Variable, ...]
     body: Block
+    streamed: frozenset[Buffer] = frozenset()
+    """Buffers whose writes should pass the cache by."""
 
     @property
     def written(self) -> set[Buffer]:

@@ -55,7 +55,12 @@ class Nest:
             schedule, self._values, shelves, self._instances, self._along_row, copies_ahead
         )
         self._carried = Carried(schedule, self._values, shelves, self._instances, self._along_row)
-        self._scanner = Scanner(schedule, self._values, self._team, self._teamwork)
+        shares = target.teamwork is not None and self._team.count * self._team.blocks > 1
+        self._crew = (
+            target.teamwork(self._values, self._team) if target.teamwork and shares else None
+        )
+        self._scanner = Scanner(schedule, self._values, self._crew)
+        self._warmed: list[Load] = []
         self._check_peeling()
 
     def emit(self) -> None:
@@ -69,9 +74,13 @@ class Nest:
         needs += [part.levels[r] - 1 for r in (*reductions, *self._carried.reductions)]
         self._carried.start()
         self._staging.before_rows()
-        with self._opened(schedule.bound(Loop.SERIAL, swept=False)):
+        rows = schedule.bound(Loop.SERIAL, swept=False)
+        if rows and self._crew is not None:
+            self._crew.assemble()
+        with self._opened(rows):
             self._staging.before_sweeps()
             for level in range(max(needs, default=-1) + 1):
+                self._warmed = [load for load, sweep in schedule.warmed if sweep == level]
                 if level > 0:
                     self._staging.between_sweeps()
                 due = [r for r in reductions if part.levels[r] == level + 1]
@@ -172,10 +181,8 @@ class Nest:
         for key, state in body(edges).items():
             states[key] = values.merge(key[0].combiner, states[key], state)
         merged = list(states.values())
-        if states and self._teamwork is not None and self._team.count * self._team.blocks > 1:
-            merged = self._teamwork.combine(
-                values, self._team, [(r.combiner, s) for (r, _), s in states.items()]
-            )
+        if states and self._crew is not None:
+            merged = self._crew.combine([(r.combiner, s) for (r, _), s in states.items()])
         for (reduction, row), state in zip(states, merged, strict=True):
             for position, value in enumerate(state):
                 values.define(Component(reduction, position), self._rows[row], value)
@@ -290,6 +297,8 @@ class Nest:
         self._start_reads(wanted, instances)
         states: dict[tuple[Reduce, int], list[Operands]] = {}
         for instance in instances:
+            for load in self._warmed:
+                self._builder.intrinsic("warm", values.address(load, instance))
             self._scanner.advance(instance)
             for reduction in reductions:
                 states.setdefault((reduction, instance.row), []).append(
@@ -299,8 +308,12 @@ class Nest:
                 self._carried.add(instance)
                 for operand in (operand for store in stores for operand in store.operands):
                     values.of(operand, instance)  # Before any write, which may be in place.
-                for store in stores:
+                for store in stores if self._teamwork is None else ():
                     self._write(store, instance)
+        # No read may pass a write, and a GPU needs the later instances' reads under way early.
+        for instance in instances if self._teamwork is not None else ():
+            for store in stores or ():
+                self._write(store, instance)
         return {key: values.merge_all(key[0].combiner, parts) for key, parts in states.items()}
 
     def _contribution(self, reduction: Reduce, instance: Instance) -> Operands:

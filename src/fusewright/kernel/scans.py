@@ -12,17 +12,15 @@ from fusewright.kernel import loops
 from fusewright.kernel.instances import Instance
 from fusewright.kernel.loops import Operand, Variable
 from fusewright.kernel.schedule import Loop, Schedule
-from fusewright.kernel.target import Team, Teamwork
+from fusewright.kernel.target import Crew
 from fusewright.kernel.values import Values
 
 _SLOWEST_FIRST = (Loop.SERIAL, Loop.UNROLL, Loop.THREAD, Loop.VECTOR)
 
 
 class Scanner:
-    def __init__(
-        self, schedule: Schedule, values: Values, team: Team, teamwork: Teamwork | None
-    ) -> None:
-        self._values, self._team, self._teamwork = values, team, teamwork
+    def __init__(self, schedule: Schedule, values: Values, crew: Crew | None) -> None:
+        self._values, self._crew = values, crew
         self._lanes_are_swept = bool(schedule.bound(Loop.VECTOR, swept=True))
         self._carries: dict[tuple[Scan, int], Variable] = {}
         order = [loop for kind in _SLOWEST_FIRST for loop in schedule.bound(kind, swept=True)]
@@ -59,10 +57,8 @@ class Scanner:
                 element = self._across_lanes(scan, element, instance.lanes)
                 total = builder.lanes(element, instance.lanes - 1, 1)
             before = start = builder.fetch(carry)
-            if self._teamwork is not None and self._team.count > 1:
-                (earlier,), (total,) = self._teamwork.scan(
-                    values, self._team, scan.combiner, (total,)
-                )
+            if self._crew is not None:
+                (earlier,), (total,) = self._crew.scan(scan.combiner, (total,))
                 before = self._merge(scan, start, earlier)
             values.define(scan, instance, self._merge(scan, before, element))
             builder.append(loops.Assign(carry, self._merge(scan, start, total)))

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from fusewright.errors import ScheduleError
-from fusewright.ir.scalar import Load, Reduce, Scalar
+from fusewright.ir.scalar import TRUE, Buffer, Load, Reduce, Scalar
 from fusewright.ir.symbolic import (
     Axis,
     Int,
@@ -105,6 +105,8 @@ class Schedule:
         self.unswitched: set[Axis | None] = set()
         self.staged: dict[Scalar, Storage] = {}
         self.prefetched: tuple[Axis, int] | None = None
+        self.warmed: list[tuple[Load, int]] = []
+        self.streamed: set[Buffer] = set()
         self.resident_blocks: int | None = None
         for sweep in part.sweeps:
             carried = isinstance(sweep, Reduce) and not sweep.over & self.swept
@@ -191,6 +193,18 @@ class Schedule:
         self._record(f"{vectors}, {lane} = peel({loop}, {lanes})")
         return vectors, lane
 
+    def rotate(self, loop: Axis, start: Int, period: int) -> Axis:
+        """Begin a static `loop` where a run from `start` reaches a multiple of `period`, and wrap.
+
+        Neighbouring threads then cover whole sectors of memory, whatever the run's alignment.
+        """
+        self._require_free(loop)
+        rotated = Axis(f"{loop}r", loop.extent)
+        first = substitute(substitute(start, self.traversal.index), {loop: 0})
+        self._replace({loop: (rotated + -first % period) % self.count(loop)}, [rotated])
+        self._record(f"{rotated} = rotate({loop}, {period})")
+        return rotated
+
     def reorder(self, *loops: Axis) -> None:
         """Put these loops in this order, outermost first, in the places that they hold."""
         self._require_known(*loops)
@@ -257,6 +271,16 @@ class Schedule:
             raise ScheduleError(f"cannot prefetch {loop}: it must be the one serial loop over rows")
         self.prefetched = (loop, distance)
         self._record(f"prefetch({loop}, {distance})")
+
+    def warm(self, load: Load, distance: Int, sweep: int) -> None:
+        """During one sweep, ask a CPU's cache for what lies `distance` elements past `load`."""
+        self.warmed.append((Load(load.buffer, load.index + distance, TRUE, load.lookups), sweep))
+        self._record(f"warm({load.buffer}, {distance}, sweep={sweep})")
+
+    def stream(self, buffer: Buffer) -> None:
+        """Write `buffer` past a CPU's cache, which then does not fetch the lines first."""
+        self.streamed.add(buffer)
+        self._record(f"stream({buffer})")
 
     def occupy(self, blocks: int) -> None:
         """Limit registers so that this many blocks fit on one multiprocessor."""

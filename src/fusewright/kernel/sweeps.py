@@ -114,7 +114,7 @@ def cost(node: Scalar) -> int:
 
 def _is_streamed(load: Load, part: Part, swept: frozenset[Axis]) -> bool:
     rows = frozenset(part.axes) - swept
-    return bool(load.axes & swept) and (bool(load.axes & rows) or not rows)
+    return swept <= load.axes and (bool(load.axes & rows) or not rows)
 
 
 def _is_widened(value: Scalar) -> bool:

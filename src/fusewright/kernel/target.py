@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from fusewright.ir.scalar import Combiner
 from fusewright.ir.symbolic import Axis, Int
@@ -28,18 +28,20 @@ class Team:
     """This block's number among them."""
 
 
-class Teamwork(Protocol):
-    """How the threads of a team exchange values."""
+class Crew(Protocol):
+    """How the threads of one team exchange values."""
 
-    def combine(
-        self, values: Values, team: Team, states: Sequence[tuple[Combiner, Operands]]
-    ) -> list[Operands]:
+    def assemble(self) -> None:
+        """Wait until the whole team has started. The first exchange does so if nothing has."""
+
+    def combine(self, states: Sequence[tuple[Combiner, Operands]]) -> list[Operands]:
         """Each state merged over the team, with the same bits in every thread."""
 
-    def scan(
-        self, values: Values, team: Team, combiner: Combiner, state: Operands
-    ) -> tuple[Operands, Operands]:
+    def scan(self, combiner: Combiner, state: Operands) -> tuple[Operands, Operands]:
         """The state merged over the threads before this one, and over all of them."""
+
+
+Teamwork: TypeAlias = Callable[[Values, Team], Crew]
 
 
 class Target(Protocol):
@@ -48,6 +50,9 @@ class Target(Protocol):
     vector_bytes: int
     teamwork: Teamwork | None
     """None where a block is one thread. Lanes are then real, and stay apart while they sum."""
+
+    def scan_chunk(self, part: Part, sizes: SizeClass) -> int | None:
+        """For a scan with too few rows to fill the device, how much of a row one block takes."""
 
     def schedule(self, part: Part, sizes: SizeClass) -> Sequence[Schedule]:
         """The phases that one block runs, with a barrier between them. Usually there is one."""

@@ -10,9 +10,10 @@ from itertools import zip_longest
 import torch
 
 from fusewright.errors import ScheduleError
-from fusewright.ir.scalar import Buffer
+from fusewright.ir.scalar import Buffer, Scan
 from fusewright.ir.symbolic import Int, total
 from fusewright.kernel.builder import Builder
+from fusewright.kernel.chunked_scans import chunk_scan
 from fusewright.kernel.form import Kernel, Part
 from fusewright.kernel.indices import Indices
 from fusewright.kernel.loops import LoopFunction, Operand
@@ -50,6 +51,10 @@ def build_variant(kernel: Kernel, sizes: SizeClass, target: Target) -> Variant:
         """The schedules of independent parts, and of all that follows them, round by round."""
         own: list[list[list[Sequence[Schedule]]]] = []
         for part in parts:
+            if len(part.find(Scan)) == 1 and (length := target.scan_chunk(part, sizes)):
+                pieces = chunk_scan(part, length, allocate)
+                own.append([step for piece in pieces for step in rounds([piece])])
+                continue
             phases, following = [], []
             for phase in target.schedule(part, sizes):
                 schedule, later = separate_partials(phase, allocate)
@@ -115,5 +120,6 @@ def _launch(
         builder.scratch_bytes,
         tuple(builder.variables),
         builder.body,
+        frozenset().union(*(phase.streamed for phases in sections for phase in phases)),
     )
     return Launch(function, "\n\n".join(str(phase) for phases in sections for phase in phases))
