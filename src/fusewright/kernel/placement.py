@@ -14,7 +14,17 @@ from fusewright.ir import layout, scalar
 from fusewright.ir.graph import HOST, Graph, Node, Value
 from fusewright.ir.layout import Index, Shape
 from fusewright.ir.scalar import Buffer, Load, Memory, Scalar
-from fusewright.ir.symbolic import Axis, Symbol, at_most, axes_of, coefficient, dot, hint, symbols
+from fusewright.ir.symbolic import (
+    Axis,
+    Symbol,
+    at_most,
+    axes_of,
+    coefficient,
+    dot,
+    hint,
+    minimum,
+    symbols,
+)
 from fusewright.kernel.form import Part, stride, typical_bytes
 from fusewright.kernel.inlining import Inliner, runs_in_library
 from fusewright.kernel.lowering import Lowering, Window
@@ -184,7 +194,9 @@ class _Placer:
         assert isinstance(op, ops.Map | ops.Sweep)
         fixed = op.strides if isinstance(op, ops.Materialize) else None
         if fixed is not None:
-            shape = tuple(1 if step == 0 else n for n, step in zip(shape, fixed, strict=True))
+            # A dim of stride 0 is written once, unless it is empty and has no memory at all.
+            places = zip(shape, fixed, strict=True)
+            shape = tuple(minimum(n, 1) if step == 0 else n for n, step in places)
         lowering = Lowering(self._windows, self._names)
         index = lowering.new_axes(shape)
         lowered = op.lower(lowering.site(node, index))
