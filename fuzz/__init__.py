@@ -1,0 +1,1 @@
+"""A differential fuzzer: random programs, compiled and compared with eager PyTorch."""

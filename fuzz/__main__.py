@@ -1,0 +1,58 @@
+"""Compiles random programs and compares them with eager. Exits with 1 if any fails."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from fuzz.campaign import Campaign
+from fuzz.judge import judge
+from fuzz.verdicts import TARGETS, Outcome
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m fuzz", description=__doc__)
+    parser.add_argument("--target", "--device", choices=TARGETS, default="cpu")
+    parser.add_argument("--seed", type=int, default=0, help="of the first program")
+    parser.add_argument("--count", type=int, help="of programs, each with the next seed")
+    parser.add_argument("--seconds", type=float, help="to start programs for (60 with no --count)")
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--out", type=Path, default=Path("fuzz-failures"), help="for the scripts")
+    parser.add_argument("--shrink-seconds", type=float, default=30, help="for each failure")
+    parser.add_argument("--replay", type=Path, nargs="+", help="judge these scripts again")
+    options = parser.parse_args()
+    if options.target == "cuda" and not torch.cuda.is_available():
+        parser.error("PyTorch finds no CUDA device; host-sm90 runs the CUDA kernels without one")
+    if options.jobs < 1:
+        parser.error("--jobs must be at least 1")
+    if options.replay:
+        return _replay(options.replay, options.target)
+    campaign = Campaign(options.target, options.out, options.shrink_seconds)
+    seconds = options.seconds or (60 if options.count is None else math.inf)
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # Spinning threads would starve other jobs.
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ.setdefault("FUSEWRIGHT_CACHE_DIR", cache)
+        try:
+            campaign.run(options.seed, options.count, seconds, options.jobs)
+        finally:
+            print(campaign.summary())
+    return int(bool(campaign.failures) or not campaign.outcomes[Outcome.PASSED])
+
+
+def _replay(paths: list[Path], target: str) -> int:
+    failed = False
+    for path in paths:
+        verdict = judge(path.read_text(encoding="utf-8-sig"), target)
+        print(f"{path}: {verdict.outcome.value} {verdict.place} {verdict.detail}", flush=True)
+        failed |= verdict.outcome.is_failure
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,61 @@
+"""Source for a program's arguments: their values, and how they lie in memory."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Sequence
+
+import torch
+
+from fuzz.program import Feed
+
+LAYOUTS = ("dense", "permuted", "sliced", "stepped", "expanded", "misaligned")
+
+PRELUDE = """\
+import torch
+import torch.nn.functional as F
+
+
+def seeded(seed):
+    return torch.Generator().manual_seed(seed)
+
+
+def special(count, generator):
+    values = torch.randint(-4, 5, [count], generator=generator).float()
+    places = torch.randint(count, [4], generator=generator)
+    values[places] = torch.tensor([-0.0, torch.inf, -torch.inf, torch.nan])[places % 4]
+    return values
+"""
+
+
+def argument_source(feed: Feed, shape: Sequence[int], dtype: torch.dtype, bound: int) -> str:
+    """An expression over `PRELUDE` and `device`."""
+    strides, offset = _layout(feed, shape)
+    count = offset + 1 + sum(max(n - 1, 0) * step for n, step in zip(shape, strides, strict=True))
+    seed = f"generator=seeded({feed.seed})"
+    low, high = (0, 2) if dtype is torch.bool else (0, 9) if dtype is torch.uint8 else (-4, 5)
+    storage = {
+        "whole": f"torch.randint({low}, {high}, [{count}], {seed})",
+        "normal": f"torch.randn({count}, {seed})",
+        "special": f"special({count}, {seed})",
+        "indices": f"torch.randint({bound}, [{count}], {seed})",
+        "signed indices": f"torch.randint({-bound}, {bound}, [{count}], {seed})",
+        "distinct indices": f"torch.randperm({bound}, {seed})",
+    }[feed.values]
+    return f"{storage}.to(device, {dtype}).as_strided({list(shape)}, {strides}, {offset}).detach()"
+
+
+def _layout(feed: Feed, shape: Sequence[int]) -> tuple[list[int], int]:
+    """Strides and an offset. The choices depend on the rank alone, so they hold for every call."""
+    rng, order = random.Random(feed.seed), list(range(len(shape)))
+    special_dim = rng.choice(order or [None])
+    if feed.layout == "permuted" or (feed.layout != "dense" and rng.random() < 0.2):
+        rng.shuffle(order)
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(order):
+        if dim == special_dim and feed.layout == "expanded":
+            continue
+        step *= 2 if dim == special_dim and feed.layout == "stepped" else 1
+        strides[dim] = step
+        step *= max(shape[dim], 1) + (rng.choice([0, 1, 3, 8]) if feed.layout == "sliced" else 0)
+    return strides, rng.choice([1, 2, 3, 5, 8]) if feed.layout in ("sliced", "misaligned") else 0

@@ -1,0 +1,87 @@
+"""Draws the program of a seed."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import random
+from collections.abc import Callable
+from dataclasses import replace
+
+from fuzz import moves
+from fuzz.draft import Draft
+from fuzz.program import Program
+from fuzz.rehearsal import Unfit
+from fuzz.script import script_of
+
+
+def generate(seed: int) -> Program:
+    rng = random.Random(seed)
+    while True:
+        with contextlib.suppress(Unfit):
+            return _draw(rng)
+
+
+def _draw(rng: random.Random) -> Program:
+    sizes, backward = _sizes(rng), rng.random() < 0.2
+    draft = Draft(rng, sizes, backward=backward)
+    draft.argument("N")
+    # A program that leaves out many moves combines the others more often.
+    chosen = [move for move in moves.WEIGHTS if rng.random() < 0.6] or [moves.binary]
+    weights = [1e-9 if backward and m is moves.mutate else moves.WEIGHTS[m] for m in chosen]
+    for move in rng.choices(chosen, weights, k=rng.randint(2, 6 if backward else 12)):
+        with contextlib.suppress(Unfit):
+            move(draft, draft.pick())
+    read = {name for step in draft.steps for name in step.operands}
+    computed = [step for step in draft.steps if not step.feed]
+    outputs = [
+        step.name
+        for step in computed
+        if rng.random() < 0.1 or (step.name not in read and not step.writes)
+    ]
+    if not computed or (backward and any(step.writes for step in computed)):
+        raise Unfit("nothing to compare")
+    dynamic, dynamo = rng.random() < 0.25, rng.random() < 0.15
+    program = Program(tuple(draft.steps), tuple(outputs), (sizes,), dynamic, backward, dynamo)
+    for _ in range(4 * dynamic):
+        twice = replace(program, calls=(sizes, _other_sizes(rng, sizes)))
+        with contextlib.suppress(Unfit):
+            script_of(twice)
+            return twice
+    return program
+
+
+def _sizes(rng: random.Random) -> tuple[int, ...]:
+    """Each family but the first two is what some scheduler is there for."""
+
+    def near(low: int, high: int) -> int:
+        size = round(math.exp(rng.uniform(math.log(low), math.log(high))))
+        return size + -size % rng.choice([1, 1, 2, 8, 32])
+
+    families: dict[str, Callable[[], list[int]]] = {
+        "tiny": lambda: rng.choices([1, 2, 2, 3, 3, 4, 4, 5, 6, 8], k=rng.randint(1, 4)),
+        "medium": lambda: [near(2, 70), near(2, 70), *[near(1, 8)] * rng.randint(0, 1)],
+        "square": lambda: [near(2, 160)] * 2,
+        "empty": lambda: [0, *rng.choices([0, 1, 3, 40], k=rng.randint(0, 2))],
+        "rows": lambda: [near(1, 40), near(128, 5000)],
+        "short rows": lambda: [near(600, 6000), rng.randint(2, 40)],
+        "long rows": lambda: [rng.randint(1, 4), near(8000, 140_000)],
+        "tiles": lambda: [near(130, 300), near(130, 300)],
+    }
+    (family,) = rng.choices(list(families.values()), [24, 20, 6, 3, 14, 7, 5, 8])
+    sizes = family()
+    if len(sizes) == 2 and math.prod(sizes) < 50_000 and rng.random() < 0.3:
+        sizes.insert(rng.randrange(3), rng.randint(1, 3))
+    if rng.random() < 0.3:
+        rng.shuffle(sizes)
+    return tuple(sizes)
+
+
+def _other_sizes(rng: random.Random, sizes: tuple[int, ...]) -> tuple[int, ...]:
+    """Equal sizes stay equal, and 0 and 1 stay, since tracing takes those for granted."""
+    changed = {
+        n: rng.choice([n + 1, n + 8, 2 * n, 3 * n, max(n // 2, 2), 2])
+        for n in sorted(sizes)
+        if n > 1
+    }
+    return tuple(changed.get(n, n) for n in sizes)

@@ -1,0 +1,64 @@
+"""Eager PyTorch with other roundings, as a second right implementation would have."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+_COMPOSITE = re.compile("norm|softmax|var|mean|logsumexp")
+"""These round on the way even where the result comes out exact."""
+_ACCUMULATING = re.compile("index_put|index_add|scatter_add|cumsum|unfold_backward")
+"""Eager may round these to 16 bits after each addition."""
+
+
+class Jitter(TorchDispatchMode):
+    """Moves the operands and the result of each op that rounds by about one rounding error."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        floats = [x.dtype for x in tree_leaves(args) if _is_float(x)]
+        if not floats or func.is_view or "empty" in str(func):
+            return func(*args, **kwargs)
+        unit = _unit(floats[0], func)
+
+        def wide(spread: float) -> list[Any]:
+            moved = tree_map(lambda x: self._moved(x, spread), (args, kwargs))
+            return tree_leaves(func(*moved[0], **moved[1]))
+
+        exact, moved = wide(0), wide(unit / 2)
+        result = func(*args, **kwargs)
+        for ours, precise, other in zip(tree_leaves(result), exact, moved, strict=True):
+            if _is_float(ours) and (
+                _COMPOSITE.search(str(func)) or not ours.double().allclose(precise, 0, 0, True)
+            ):
+                ours.copy_(self._moved(other, _unit(ours.dtype, func)))
+        return result
+
+    def _moved(self, x: Any, spread: float) -> Any:
+        if isinstance(x, torch.dtype) and x.is_floating_point:
+            return torch.float64
+        if not _is_float(x):
+            return x.clone() if isinstance(x, Tensor) else x
+        noise = torch.rand(x.shape, generator=self._generator, dtype=torch.float64).to(x.device)
+        return x.double().contiguous() * (1 + (2 * noise - 1) * spread)
+
+
+def _is_float(x: object) -> bool:
+    return isinstance(x, Tensor) and x.is_floating_point()
+
+
+def _unit(dtype: torch.dtype, func: object) -> float:
+    if dtype.itemsize == 2 and not _ACCUMULATING.search(str(func)):
+        dtype = torch.float32
+    return torch.finfo(dtype).eps

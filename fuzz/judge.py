@@ -1,0 +1,126 @@
+"""Runs a script compiled, in eager and in float64, and applies the project's accuracy rule."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from benchmarks import accuracy
+from fuzz import routes
+from fuzz.jitter import Jitter
+from fuzz.verdicts import TARGETS, Outcome, Verdict
+
+JITTERED_RUNS = 48
+
+
+def judge(script: str, target: str) -> Verdict:
+    case, device = _load(script), TARGETS[target]
+    try:
+        calls = [
+            _Call(functools.partial(case.results, case.program), x) for x in case.calls(device)
+        ]
+    except (RuntimeError, IndexError) as refusal:
+        return Verdict(Outcome.NOT_TRACED, f"eager refuses it: {refusal}")
+    verdict = _run(case, calls, routes.backends_of(target))
+    if verdict.outcome.is_failure and (own := _run(case, calls, None)).outcome.is_failure:
+        return Verdict(Outcome.NOT_TRACED, own.detail)
+    return verdict
+
+
+@dataclass
+class _Call:
+    function: Callable[[Sequence[Tensor]], list[Tensor]]
+    arguments: list[Tensor]
+
+    def __post_init__(self) -> None:
+        self.memories = [_whole_memory(x) for x in self.arguments]
+        self.eager = self.observe(self.function)
+        self.reference = accuracy.float64_reference(
+            lambda *memories: self.observe(self.function, memories), self.memories
+        )
+
+    def observe(self, run: routes.Runner, memories: Sequence[Tensor] = ()) -> list[Tensor]:
+        """The results, and then all the memory of the arguments, gaps included."""
+        memories = memories or [x.clone() for x in self.memories]
+        results = run(self.laid_on(memories))
+        return [] if results is None else [x.detach() for x in (*results, *memories)]
+
+    def laid_on(self, memories: Sequence[Tensor]) -> list[Tensor]:
+        pairs = zip(memories, self.arguments, strict=True)
+        return [m.as_strided(x.shape, x.stride(), x.storage_offset()).detach() for m, x in pairs]
+
+    def faults(self, actual: Sequence[Tensor]) -> Iterator[tuple[int, str]]:
+        for position, results in enumerate(zip(actual, self.eager, self.reference, strict=True)):
+            try:
+                accuracy.assert_accurate(*results)
+            except AssertionError as fault:
+                yield position, f"result {position}: {str(fault).partition(': ')[2]}"
+
+    def is_ill_conditioned(self, position: int, actual: Tensor) -> bool:
+        """Whether other roundings break the rule for this result, and by an error of this size."""
+        eager, reference = self.eager[position], self.reference[position]
+        if not actual.is_floating_point() or actual.shape != eager.shape:
+            return False
+        for seed in range(JITTERED_RUNS):
+            with Jitter(seed):
+                other = self.observe(self.function)
+            breaks = any(found == position for found, _ in self.faults(other))
+            if breaks and _error(actual, reference) <= 4 * _error(other[position], reference):
+                return True
+        return False
+
+
+def _run(case: ModuleType, calls: Sequence[_Call], backends: routes.Backends | None) -> Verdict:
+    verdict = Verdict(Outcome.PASSED)
+    try:
+        if case.DYNAMO:
+            run = routes.through_dynamo(case.results, case.program, case.DYNAMIC, backends)
+        else:
+            run = routes.through_make_fx(
+                lambda *arguments: case.results(case.program, arguments),
+                calls[0].laid_on(calls[0].memories),
+                case.DYNAMIC,
+                backends,
+            )
+        observed = [call.observe(run) for call in calls]
+    except Exception as fault:
+        return Verdict(Outcome.RAISED, f"{type(fault).__name__}: {fault}"[:600], _place(fault))
+    if not observed[0]:
+        return Verdict(Outcome.NOT_TRACED, "the guards refuse the traced call")
+    for number, (call, actual) in enumerate(zip(calls, observed, strict=True)):
+        for position, fault_text in call.faults(actual) if actual else ():
+            if not call.is_ill_conditioned(position, actual[position]):
+                return Verdict(Outcome.WRONG, f"call {number}, {fault_text}")
+            verdict = Verdict(Outcome.ILL_CONDITIONED, fault_text)
+    return verdict
+
+
+def _load(script: str) -> ModuleType:
+    case, name = ModuleType("fuzz_case"), "<fuzz case>"
+    linecache.cache[name] = (0, None, script.splitlines(keepends=True), name)
+    exec(compile(script, name, "exec"), case.__dict__)
+    return case
+
+
+def _whole_memory(x: Tensor) -> Tensor:
+    return x.as_strided([x.untyped_storage().nbytes() // x.element_size()], [1], 0)
+
+
+def _error(x: Tensor, reference: Tensor) -> float:
+    same = (x == reference) | (x.isnan() & reference.isnan())
+    return float(torch.where(same, 0, x - reference).abs().nan_to_num(torch.inf).max())
+
+
+def _place(fault: BaseException) -> str:
+    while fault.__cause__ is not None:
+        fault = fault.__cause__
+    frame = traceback.extract_tb(fault.__traceback__)[-1]
+    return f"{type(fault).__name__} in {Path(frame.filename).name.split(' ')[0]}:{frame.name}"

@@ -1,0 +1,81 @@
+"""The ways from a Python function to compiled code, on each target."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+from unittest import mock
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import eval_guards
+
+from fusewright.aten.importer import import_graph
+from fusewright.frontend import compiled
+from fusewright.native.backend import Backend
+from fusewright.runtime.backends import backend_for
+from fusewright.runtime.driver import compile_graph
+
+Function: TypeAlias = Callable[..., list[Tensor]]
+Runner: TypeAlias = Callable[[Sequence[Tensor]], list[Tensor] | None]
+"""Gives None for arguments that tracing has ruled out."""
+Backends: TypeAlias = Callable[[torch.device], Backend]
+
+
+@functools.cache
+def backends_of(target: str) -> Backends:
+    if not target.startswith("host"):
+        return backend_for
+    sys.path.append(str(Path(__file__).parent.parent / "tests"))
+    host_cuda = __import__("host_cuda")
+    hopper = target == "host-sm90"
+    backend = host_cuda.HostCuda(host_cuda.SMALL_HOPPER if hopper else host_cuda.SMALL_AMPERE)
+    return lambda device: backend
+
+
+def through_dynamo(
+    results: Function, program: Function, dynamic: bool, backends: Backends | None
+) -> Runner:
+    """Without `backends`, PyTorch runs the traced graphs itself."""
+    torch._dynamo.reset()
+    name = "fusewright" if backends else "aot_eager"
+    optimized = torch.compile(program, backend=name, dynamic=dynamic, fullgraph=True)
+
+    def run(arguments: Sequence[Tensor]) -> list[Tensor]:
+        on_target = functools.partial(compile_graph, backends=backends or backend_for)
+        with mock.patch.object(compiled, "compile_graph", on_target):
+            return results(optimized, arguments)
+
+    return run
+
+
+def through_make_fx(
+    function: Function, examples: Sequence[Tensor], dynamic: bool, backends: Backends | None
+) -> Runner:
+    """Several times quicker than Dynamo, and puts forward and backward in one graph."""
+    mode: Literal["symbolic", "fake"] = "symbolic" if dynamic else "fake"
+    modules = [make_fx(function, tracing_mode=mode)(*examples)]
+    examples = [x.detach() for x in examples]
+    if any(map(_mutates, modules[0].graph.nodes)):
+        modules.append(make_fx(torch.func.functionalize(modules[0]), tracing_mode=mode)(*examples))
+    if backends:
+        imported = import_graph(modules[-1])
+        plan = compile_graph(imported.graph, backends)
+
+    def run(arguments: Sequence[Tensor]) -> list[Tensor] | None:
+        if dynamic and not all(eval_guards(m, *arguments, ignore_static=False) for m in modules):
+            return None
+        results: list[Any] = (
+            imported.results(plan(*arguments)) if backends else modules[-1](*arguments)
+        )
+        return results
+
+    return run
+
+
+def _mutates(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
