@@ -45,6 +45,21 @@ storage_users: Callable[[torch.UntypedStorage], int] | None = _use_count and (
 """Counts the tensors and objects that hold a storage. Without it, none is used twice."""
 
 
+def has_onednn_linear() -> bool:
+    return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, addend: Tensor | None) -> Tensor:
+    """`F.linear` through oneDNN, plus `addend`, which has the result's shape."""
+    op = torch.ops.mkldnn._linear_pointwise
+    result: Tensor = (
+        op.default(x, weight, bias, "none", [], "")
+        if addend is None
+        else op.binary(x, addend, weight, bias, "add")
+    )
+    return result
+
+
 def stream_getter(index: int) -> Callable[[], int]:
     """Gives the handle of the current CUDA stream on a device."""
     fast = getattr(torch._C, "_cuda_getCurrentRawStream", None)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
 from fusewright.cpu.code import Term, type_name
 from fusewright.cpu.conversions import cast
+from fusewright.cpu.processor import CACHE_LINE
 from fusewright.ir import dtypes
 
-_ZEROS_BYTES = 1024
+_SMALLEST_STREAMED_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Place:
     offset: Term
     lanes: int
     mask: Term | None = None
+    streams: bool = False
+    """Whether whole aligned vectors are written past the cache."""
 
     @property
     def stored(self) -> torch.dtype:
@@ -55,10 +59,12 @@ def read(place: Place) -> Term:
     if place.is_consecutive and (mask is None or mask.lanes == 1):
         pointer = place.pointer()
         if mask is not None:
-            assert place.lanes * place.dtype.itemsize <= _ZEROS_BYTES
-            zeros = f"@zeros = private constant [{_ZEROS_BYTES} x i8] zeroinitializer, align 64"
-            code.module["zeros"] = zeros
-            pointer = code.named(f"select {mask}, ptr {pointer}, ptr @zeros")
+            size = place.lanes * place.dtype.itemsize
+            zeros = f"@zeros{size}"
+            code.module[zeros] = (
+                f"{zeros} = private constant [{size} x i8] zeroinitializer, align 8"
+            )
+            pointer = code.named(f"select {mask}, ptr {pointer}, ptr {zeros}")
         load = f"load {kind}, ptr {pointer}, align {place.dtype.itemsize}"
         return cast(code.value(load, place.stored, place.lanes), place.dtype)
     name = "llvm.masked.load" if place.is_consecutive else "llvm.masked.gather"
@@ -72,7 +78,15 @@ def write(place: Place, value: Term) -> None:
     value = code.broadcast(cast(value, place.stored), place.lanes)
 
     def store() -> None:
-        code.statement(f"store {value}, ptr {place.pointer()}, align {place.dtype.itemsize}")
+        pointer, width = place.pointer(), place.lanes * place.dtype.itemsize
+        text = f"store {value}, ptr {pointer}, align"
+        cached = partial(code.statement, f"{text} {place.dtype.itemsize}")
+        if not place.streams or width < _SMALLEST_STREAMED_BYTES:
+            return cached()
+        width = min(width, code.processor.vector_bytes)
+        skew = code.value(f"ptrtoint ptr {pointer} to i64", torch.int64) & (width - 1)
+        streamed = partial(code.statement, f"{text} {width}, !nontemporal !{{i32 1}}")
+        code.branch(skew.equals(0), streamed, cached)
 
     if place.is_consecutive and mask is None:
         store()
@@ -81,6 +95,14 @@ def write(place: Place, value: Term) -> None:
     else:
         name = "llvm.masked.store" if place.is_consecutive else "llvm.masked.scatter"
         code.statement(f"call void @{name}({value}, {place.argument()}, {place.lane_mask()})")
+
+
+def prefetch(place: Place) -> None:
+    """Into the second-level cache. No address can make it fault, so it needs no mask."""
+    per_line = CACHE_LINE // place.dtype.itemsize
+    for start in range(0, place.lanes, per_line) if place.is_consecutive else ():
+        pointer = replace(place, offset=place.offset + start).pointer()
+        place.offset.code.statement(f"call void @llvm.prefetch(ptr {pointer}, i32 0, i32 2, i32 1)")
 
 
 def add(place: Place, value: Term) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import llvmlite
 import llvmlite.binding as llvm
 
-from fusewright.cpu import allocation, emitter, pool, schedulers
+from fusewright.cpu import allocation, emitter, pool, products, schedulers
 from fusewright.cpu.effort import effort_of_block
 from fusewright.cpu.processor import Processor, host_processor
 from fusewright.ir.graph import Node
@@ -88,4 +88,4 @@ class CpuBackend:
         return allocation.allocator(static_bytes)
 
     def library_function(self, node: Node) -> Callable[..., Any] | None:
-        return None
+        return products.faster_product(node, self.processor)

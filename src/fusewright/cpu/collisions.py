@@ -13,6 +13,8 @@ def colliding_axes(part: Part) -> frozenset[Axis]:
 
 def _digits(store: Store) -> frozenset[Axis]:
     """The axes and lookups of the index, if it is a number that has them as its digits."""
+    if store.is_distinct:
+        return store.axes
     scales: dict[Axis, Int] = {}
     for axis in axes_of(store.index):
         scale = coefficient(store.index, axis)

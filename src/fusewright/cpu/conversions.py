@@ -29,11 +29,6 @@ def cast(x: Term, dtype: torch.dtype) -> Term:
     return x.convert(("sext" if x.dtype.is_signed else "zext") if grows else "trunc", dtype)
 
 
-def round_to_bfloat16(x: Term) -> Term:
-    """A float32 to the nearest bfloat16, still as a float32."""
-    return (_rounded_high_half(x) & -0x10000).view(torch.float32)
-
-
 def _to_integer(x: Term, dtype: torch.dtype) -> Term:
     """Out of range, C++ leaves it to the instruction: x86 gives the lowest, others saturate."""
     through = torch.int64 if dtype in (torch.int64, torch.uint8) else torch.int32
@@ -61,14 +56,12 @@ def _widen(x: Term) -> Term:
     return (magnitude | ((bits & 0x8000) << 16)).view(torch.float32)
 
 
-def _rounded_high_half(x: Term) -> Term:
-    bits = x.bits
-    return x.differs(x).where(0x7FC00000, bits + 0x7FFF + (bits.logical_shift(16) & 1))
-
-
 def _to_bfloat16(x: Term) -> Term:
     """In integers, because the processors' own instructions flush denormals."""
-    return _rounded_high_half(x).logical_shift(16).convert("trunc", torch.bfloat16)
+    rounded = x.bits + 0x7FFF + (x.bits.logical_shift(16) & 1)
+    return (
+        x.differs(x).where(0x7FC00000, rounded).logical_shift(16).convert("trunc", torch.bfloat16)
+    )
 
 
 def _to_float16(x: Term) -> Term:

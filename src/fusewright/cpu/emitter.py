@@ -6,15 +6,17 @@ from collections.abc import Sequence
 
 import torch
 
-from fusewright.cpu import accesses, routines
-from fusewright.cpu.accesses import Place
+from fusewright.cpu import accesses
 from fusewright.cpu.code import Code, Term
-from fusewright.cpu.conversions import cast
+from fusewright.cpu.memory import Memory
+from fusewright.cpu.offsets import Definitions
 from fusewright.cpu.processor import Processor
+from fusewright.cpu.registers import Registers
+from fusewright.cpu.transposes import find_tiles
 from fusewright.errors import ScheduleError
-from fusewright.ir.scalar import Buffer, Memory
+from fusewright.ir import scalar
 from fusewright.kernel import loops
-from fusewright.kernel.loops import Address, Block, Immediate, LoopFunction, Operand, Register
+from fusewright.kernel.loops import Address, Block, Immediate, LoopFunction
 
 KERNEL = "kernel"
 _HEADER = f"i32 @{KERNEL}(ptr noalias %words, i64 %first, i64 %last, ptr noalias %scratch)"
@@ -33,82 +35,87 @@ def emit(function: LoopFunction, processor: Processor) -> str:
 class _Emitter:
     def __init__(self, function: LoopFunction, processor: Processor) -> None:
         self._function = function
-        self._code = Code(processor)
-        self._terms: dict[Register, Term] = {}
-        self._wide: dict[Register, Term] = {}
-        """Single indices as int64 too: LLVM steps pointers along a loop only in that width."""
-        self._bases: dict[Buffer, str] = {}
+        self._code = code = Code(processor)
+        self._registers = Registers(code, Definitions(function.body))
+        bases = {
+            buffer: code.named(f"load ptr, ptr {self._word(buffer)}")
+            for buffer in function.buffers
+            if buffer.memory is scalar.Memory.GLOBAL
+        }
+        for buffer, offset in function.scratch.items():
+            bases[buffer] = code.named(f"getelementptr i8, ptr %scratch, i64 {offset}")
+        self._streamed = function.streamed if processor.is_x86 else frozenset()
+        self._memory = Memory(self._registers, bases, self._streamed)
 
     def text(self) -> str:
-        code, function = self._code, self._function
-        for number, buffer in enumerate(function.buffers):
-            if buffer.memory is Memory.GLOBAL:
-                self._bases[buffer] = code.named(f"load ptr, ptr {self._word(number)}")
-        for buffer, offset in function.scratch.items():
-            self._bases[buffer] = code.named(f"getelementptr i8, ptr %scratch, i64 {offset}")
+        code, registers, body = self._code, self._registers, self._function.body
+        parameters = [i for i in loops.instructions(body) if isinstance(i, loops.Parameter)]
+        for parameter in parameters:
+            if parameter.source != "block":
+                word = code.value(f"load i64, ptr {self._word(parameter.source)}", torch.int64)
+                registers[parameter.result] = word.view(parameter.result.dtype)
         first, last = (Term(code, name, torch.int64) for name in ("%first", "%last"))
-        with code.counted(first, last, ()) as self._block_number:
-            self._block(function.body)
+        with code.counted(first, last, ()) as block:
+            for parameter in parameters:
+                if parameter.source == "block":
+                    registers.define_index(parameter.result, block)
+            self._block(body)
+        if self._streamed:
+            code.statement("call void @llvm.x86.sse.sfence()")  # Other threads read them next.
         code.statement("ret i32 0")
         return "\n\n".join([code.definition(_HEADER), *code.module.values()]) + "\n"
 
     def _block(self, block: Block) -> None:
-        for instruction in block.instructions:
-            self._instruction(instruction)
+        tiles = find_tiles(block, self._registers.definitions)
+        for position, instruction in enumerate(block.instructions):
+            if position not in tiles:
+                self._instruction(instruction)
+            elif (tile := tiles[position]) is not None:
+                self._memory.transfer(tile)
 
     def _instruction(self, instruction: loops.Instruction) -> None:
-        code, terms = self._code, self._terms
+        code, registers, memory = self._code, self._registers, self._memory
         match instruction:
-            case loops.Parameter(result, "block"):
-                self._define_index(result, self._block_number)
-            case loops.Parameter(result, source):
-                number = [*self._function.buffers, *self._function.sizes].index(source)
-                word = code.value(f"load i64, ptr {self._word(number)}", torch.int64)
-                terms[result] = word.view(result.dtype)
-            case loops.Compute(result, function, operands):
-                self._compute(result, function, operands)
+            case loops.Parameter(result) | loops.Compute(result):
+                registers[result] = registers[result]  # Here, where all its uses can see it.
             case loops.Shuffle(result, sources, picks):
-                terms[result] = self._shuffle([self._term(x) for x in sources], picks)
+                registers[result] = _shuffle([registers[x] for x in sources], picks)
             case loops.Read(result, address):
-                terms[result] = accesses.read(self._place(address))
-            case loops.Write(address, value, adds):
-                (accesses.add if adds else accesses.write)(self._place(address), self._term(value))
-            case loops.Copy(destination, origin):
-                accesses.write(self._place(destination), accesses.read(self._place(origin)))
+                registers[result] = memory.read(address)
+            case loops.Write(address, value, adds=True):
+                accesses.add(memory.place(address), registers[value])
+            case loops.Write(address, value):
+                memory.write(address, registers[value])
+            case loops.Copy(destination, source):
+                memory.write(destination, memory.read(source))
             case loops.Check(result, value, failed, fault):
-                code.leave_if(self._term(failed).any(), int(fault))
-                terms[result] = self._term(value)
+                code.leave_if(registers[failed].any(), int(fault))
+                registers[result] = registers[value]
             case loops.Assign(variable, value):
-                code.variables[variable] = code.broadcast(self._term(value), variable.lanes)
+                code.variables[variable] = code.broadcast(registers[value], variable.lanes)
             case loops.Fetch(result, variable):
-                terms[result] = code.variables[variable]
+                registers[result] = code.variables[variable]
             case loops.For():
                 self._loop(instruction)
             case loops.If(condition, then, otherwise):
                 code.branch(
-                    self._term(condition), lambda: self._block(then), lambda: self._block(otherwise)
+                    registers[condition], lambda: self._block(then), lambda: self._block(otherwise)
                 )
+            case loops.Intrinsic(_, "warm", [Address() as address]):
+                accesses.prefetch(memory.place(address))
             case loops.Intrinsic(_, "barrier" | "commit" | "await"):
                 pass  # One thread does everything in order.
             case loops.Intrinsic(_, name):
                 raise ScheduleError(f"the CPU has no intrinsic {name!r}")
 
-    def _compute(self, result: Register, function: str, operands: Sequence[Operand]) -> None:
-        if function in routines.INDEX_ROUTINES and result.lanes == 1:
-            wide = [self._index(x) for x in operands]
-            self._define_index(result, routines.compute(function, wide, torch.int64))
-        else:
-            terms = [self._term(x) for x in operands]
-            self._terms[result] = routines.compute(function, terms, result.dtype)
-
     def _loop(self, loop: loops.For) -> None:
-        code, extent = self._code, self._index(loop.extent)
+        code, extent = self._code, self._registers.index(loop.extent)
         body = loops.instructions(loop.body)
         changing = dict.fromkeys(i.variable for i in body if isinstance(i, loops.Assign))
 
         def run() -> None:
             with code.counted(extent.like(0), extent, changing) as counter:
-                self._define_index(loop.counter, counter)
+                self._registers.define_index(loop.counter, counter)
                 self._block(loop.body)
 
         if isinstance(loop.extent, Immediate) and loop.extent.values[0] > 0:
@@ -116,42 +123,22 @@ class _Emitter:
         else:
             code.branch(extent <= 0, lambda: None, run, is_rare=True)
 
-    def _shuffle(self, sources: Sequence[Term], picks: Sequence[int]) -> Term:
-        code = self._code
-        owners = [(source, lane) for source in sources for lane in range(source.lanes)]
-        chosen = [owners[pick] for pick in picks]
-        result, count = None, len(picks)
-        for source in dict.fromkeys(source for source, _ in chosen):
-            lanes = [lane if owner is source else 0 for owner, lane in chosen]
-            own = (
-                code.broadcast(source, count)
-                if source.lanes == 1
-                else code.shuffle(source, source, lanes)
-            )
-            blend = [i + count * (owner is source) for i, (owner, _) in enumerate(chosen)]
-            result = own if result is None else code.shuffle(result, own, blend)
-        assert result is not None
-        return result
+    def _word(self, argument: object) -> str:
+        arguments: list[object] = [*self._function.buffers, *self._function.sizes]
+        return self._code.named(f"getelementptr i64, ptr %words, i64 {arguments.index(argument)}")
 
-    def _place(self, address: Address) -> Place:
-        buffer, offset = address.buffer, address.offset
-        start = self._index(offset) if offset.lanes == 1 else self._term(offset)
-        start = start + address.displacement if address.displacement else start
-        mask = None if address.mask is None else self._term(address.mask)
-        return Place(self._bases[buffer], buffer.dtype, start, address.lanes, mask)
 
-    def _word(self, number: int) -> str:
-        return self._code.named(f"getelementptr i64, ptr %words, i64 {number}")
-
-    def _term(self, operand: Operand) -> Term:
-        if isinstance(operand, Immediate):
-            return self._code.constant(operand.values, operand.dtype)
-        return self._terms[operand]
-
-    def _index(self, operand: Operand) -> Term:
-        if isinstance(operand, Immediate):
-            return self._code.constant(operand.values, torch.int64)
-        return self._wide.get(operand) or cast(self._terms[operand], torch.int64)
-
-    def _define_index(self, register: Register, wide: Term) -> None:
-        self._wide[register], self._terms[register] = wide, cast(wide, register.dtype)
+def _shuffle(sources: Sequence[Term], picks: Sequence[int]) -> Term:
+    """LLVM shuffles two vectors of one length, so each source is placed and then blended in."""
+    code, count = sources[0].code, len(picks)
+    owners = [(source, lane) for source in sources for lane in range(source.lanes)]
+    chosen = [owners[pick] for pick in picks]
+    result = None
+    for source in dict.fromkeys(source for source, _ in chosen):
+        lanes = [lane if owner is source else 0 for owner, lane in chosen]
+        is_single = source.lanes == 1
+        own = code.broadcast(source, count) if is_single else code.shuffle(source, source, lanes)
+        blend = [i + count * (owner is source) for i, (owner, _) in enumerate(chosen)]
+        result = own if result is None else code.shuffle(result, own, blend)
+    assert result is not None
+    return result

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import llvmlite.binding as llvm
+
+CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,8 @@ class Processor:
     features: frozenset[str]
     missing: frozenset[str] = frozenset()
     """What `name` implies but a hypervisor or the operating system has turned off."""
+    cache_bytes: int = 32 << 20
+    """Of the last level."""
 
     @property
     def is_x86(self) -> bool:
@@ -51,6 +56,14 @@ def host_processor() -> Processor:
     except RuntimeError:  # Some systems do not tell, and the name alone is then used.
         flags = {}
     features = frozenset(name for name, present in flags.items() if present)
-    return Processor(
-        llvm.get_process_triple(), llvm.get_host_cpu_name(), features, frozenset(flags) - features
-    )
+    triple, name = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    cache_bytes = max(_cache_sizes(), default=Processor.cache_bytes)
+    return Processor(triple, name, features, frozenset(flags) - features, cache_bytes)
+
+
+def _cache_sizes() -> list[int]:
+    try:
+        files = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+        return [int(file.read_text().strip().removesuffix("K")) << 10 for file in files]
+    except (OSError, ValueError):
+        return []

@@ -18,8 +18,11 @@ from fusewright.kernel.sweeps import EXPENSIVE, cost, count_sweeps, crossing_val
 
 CHAIN = 32
 """Terms that one accumulator adds in turn before the next level takes over. Bounds the error."""
-CARRIED_ROWS = 128
-"""The most rows that a block adds into one set of column sums."""
+COLUMN_CHAIN = 16
+"""The same down a column, where no other lane shares the terms."""
+SHORT_COLUMN = 128
+"""The most rows that are walked strip by strip, against the order of memory."""
+ROWS_AT_ONCE = 4
 CARRIED_COLUMNS = 4096
 """Column sums that stay in the first-level cache."""
 STAGED_BYTES = 1 << 20
@@ -32,8 +35,9 @@ def along_rows(part: Part, sizes: SizeClass, processor: Processor) -> Schedule:
     rows = [axis for axis in part.axes if axis not in schedule.swept]
     *outer, inner = _swept_loops(schedule)
     length = elements([*outer, inner])
-    lanes = tiling.lanes_for(part, part.axes[-1], processor)
-    copies = 1 if part.find(Scan) else tiling.copies_for(part, part.axes[-1], sweeps=_sweeps(part))
+    lanes, copies = tiling.body_for(part, part.axes[-1], processor, _sweeps(part))
+    if part.find(Scan):
+        lanes, copies = tiling.lanes_for(part, part.axes[-1], processor), 1
     steps = tiling.vectorize(schedule, inner, lanes, copies)
     if any(sweep.over != schedule.swept for sweep in part.sweeps):
         _share_carried_rows(schedule, rows)
@@ -44,7 +48,7 @@ def along_rows(part: Part, sizes: SizeClass, processor: Processor) -> Schedule:
     else:
         tiling.distribute(schedule, rows, length)
         _stage(schedule)
-    _sum_in_blocks(schedule)
+    _sum_in_blocks(schedule, CHAIN)
     tiling.unswitch_innermost(schedule)
     return schedule
 
@@ -52,7 +56,7 @@ def along_rows(part: Part, sizes: SizeClass, processor: Processor) -> Schedule:
 def down_columns(part: Part, sizes: SizeClass, processor: Processor) -> Schedule:
     """The innermost axis is kept, so each lane has a result of its own."""
     reduced = [axis for axis in part.axes if axis in swept_axes(part)]
-    if part.find(Scan) or colliding_axes(part) or sizes.at_most(elements(reduced), CARRIED_ROWS):
+    if part.find(Scan) or colliding_axes(part) or sizes.at_most(elements(reduced), SHORT_COLUMN):
         return _column_by_column(part, sizes, processor)
     return _row_by_row(part, sizes, processor, reduced)
 
@@ -62,15 +66,15 @@ def _column_by_column(part: Part, sizes: SizeClass, processor: Processor) -> Sch
     schedule = Schedule(part, sizes)
     *outer, inner = (axis for axis in part.axes if axis not in schedule.swept)
     swept = _swept_loops(schedule)
-    depth, copies = elements(swept), tiling.copies_for(part, inner)
+    depth, (lanes, copies) = elements(swept), tiling.body_for(part, inner, processor)
     if isinstance(depth, int) and depth <= 2 * copies:
         copies = 1
         for loop in swept:
             schedule.bind(loop, Loop.UNROLL)
-    steps = tiling.vectorize(schedule, inner, tiling.lanes_for(part, inner, processor), copies)
-    tiling.distribute(schedule, [steps], tiling.step_of(schedule) * (1 if copies == 1 else depth))
+    steps = tiling.vectorize(schedule, inner, lanes, copies)
+    tiling.distribute(schedule, [steps], lanes * copies * depth)
     tiling.distribute(schedule, outer, inner.extent * depth)
-    _sum_in_blocks(schedule)
+    _sum_in_blocks(schedule, COLUMN_CHAIN)
     tiling.unswitch_innermost(schedule)
     return schedule
 
@@ -81,12 +85,16 @@ def _row_by_row(
     """Memory is read in order, and each row is added to column sums that stay in the cache."""
     *outer, inner = kept = [axis for axis in part.axes if axis not in reduced]
     schedule = Schedule(part, sizes, kept)
-    lanes, copies = tiling.lanes_for(part, inner, processor), tiling.copies_for(part, inner)
-    steps = tiling.vectorize(schedule, inner, lanes, copies)
+    lanes, copies = tiling.body_for(part, inner, processor)
+    steps = tiling.vectorize(schedule, inner, lanes, min(copies, 2))
     strips, _ = tiling.tile_evenly(schedule, steps, CARRIED_COLUMNS // tiling.step_of(schedule))
     for loop in (*outer, strips):
         schedule.bind(loop, Loop.GRID)
-    _share_carried_rows(schedule, reduced)
+    height = reduced[-1].extent
+    at_once = min(ROWS_AT_ONCE, height) if isinstance(height, int) else ROWS_AT_ONCE
+    groups, row = schedule.split(reduced[-1], at_once)
+    schedule.bind(row, Loop.UNROLL)
+    _share_carried_rows(schedule, [*reduced[:-1], groups])
     tiling.unswitch_innermost(schedule)
     return schedule
 
@@ -112,24 +120,24 @@ def _has_few_rows(schedule: Schedule, rows: Sequence[Axis], swept: Sequence[Axis
 
 def _share_carried_rows(schedule: Schedule, rows: Sequence[Axis]) -> None:
     """Short runs give more blocks to share out, and long ones fewer partial sums to merge."""
-    sizes, count = schedule.sizes, elements(rows)
-    run = next((n for n in (8, 32) if sizes.at_most(count, 4 * n)), CARRIED_ROWS)
+    count = elements(rows)
+    run = CHAIN if not schedule.sizes.at_most(count, CHAIN) else CHAIN // 2
     tiling.distribute(schedule, rows, GRAIN // run)
 
 
-def _sum_in_blocks(schedule: Schedule) -> None:
+def _sum_in_blocks(schedule: Schedule, chain: int) -> None:
     """Nest long loops, each level with its own accumulators."""
     sums = [r for r in schedule.part.find(Reduce) if r.over == schedule.swept]
     if schedule.partials or not any(r.dtype.is_floating_point for r in sums):
         return
     is_shelved = schedule.staged or len(sums) < len(schedule.part.sweeps)
     for loop in schedule.bound(Loop.SERIAL, swept=True):
-        if schedule.sizes.at_most(loop.extent, 2 * CHAIN):
+        if schedule.sizes.at_most(loop.extent, 2 * chain):
             continue
         # Scratch is sized by each loop's bound, which is known for one level only.
-        if not is_shelved and not schedule.sizes.at_most(loop.extent, 4 * CHAIN**2):
-            _, loop = schedule.tile(loop, CHAIN**2)
-        tiling.tile_evenly(schedule, loop, CHAIN)
+        if not is_shelved and not schedule.sizes.at_most(loop.extent, 4 * chain**2):
+            _, loop = schedule.tile(loop, chain**2)
+        tiling.tile_evenly(schedule, loop, chain)
 
 
 def _stage(schedule: Schedule) -> None:

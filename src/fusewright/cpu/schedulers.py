@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fusewright.cpu import maps, reductions
+from fusewright.cpu import caching, maps, ragged, reductions
 from fusewright.cpu.processor import Processor
 from fusewright.kernel.form import Part
 from fusewright.kernel.schedule import Schedule, swept_axes
@@ -11,6 +11,12 @@ from fusewright.kernel.sweeps import with_two_pass_moments
 
 
 def schedule(part: Part, sizes: SizeClass, processor: Processor) -> Schedule:
+    chosen = ragged.schedule_ragged(part, sizes, processor) or _loops(part, sizes, processor)
+    caching.plan_traffic(chosen, processor)
+    return chosen
+
+
+def _loops(part: Part, sizes: SizeClass, processor: Processor) -> Schedule:
     if not part.sweeps:
         return maps.schedule_map(part, sizes, processor)
     swept = swept_axes(part)

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 
 from fusewright.cpu.collisions import colliding_axes
 from fusewright.cpu.processor import Processor
+from fusewright.ir.scalar import Negative, Scalar
 from fusewright.ir.symbolic import Axis, Int, ceil_divide, maximum, product
 from fusewright.kernel.form import Part
 from fusewright.kernel.schedule import Loop, Schedule, upper_bound
-from fusewright.kernel.sweeps import cost
+from fusewright.kernel.sweeps import EXPENSIVE, cost
 
 GRAIN = 8192
 """The elements in one block: enough to hide the cost of finding its place."""
@@ -24,10 +25,29 @@ def lanes_for(part: Part, axis: Axis, processor: Processor) -> int:
     return min(lanes, _power_of_two_above(axis.extent)) if isinstance(axis.extent, int) else lanes
 
 
-def copies_for(part: Part, axis: Axis, sweeps: int = 1) -> int:
-    """How far to unroll: a long body has enough independent work without it."""
-    work = sum(max(cost(node), 1) for node in part.nodes if axis in node.axes)
-    return 4 if work <= 32 * sweeps else 2 if work <= 64 * sweeps else 1
+def work_along(part: Part, axis: Axis) -> int:
+    """Roughly the instructions for each step of `axis`."""
+    return sum(max(cost(node), 1) for node in part.nodes if axis in node.axes)
+
+
+def costly_nodes(part: Part, axis: Axis) -> list[Scalar]:
+    return [node for node in part.nodes if axis in node.axes and cost(node) >= EXPENSIVE]
+
+
+def body_for(part: Part, axis: Axis, processor: Processor, sweeps: int = 1) -> tuple[int, int]:
+    """The lanes and the copies of one step along `axis`. A long body needs no copies."""
+    lanes, work = lanes_for(part, axis, processor), work_along(part, axis)
+    copies = 4 if work <= 32 * sweeps else 2 if work <= 64 * sweeps else 1
+    extent = axis.extent if isinstance(axis.extent, int) else None
+    if any(axis in node.axes for node in part.find(Negative)):
+        # Unrolled whole, each copy knows which piece of a concatenation it is in.
+        is_short = extent is not None and extent <= 2 * copies * lanes
+        return lanes, 2 * copies if is_short else copies
+    wide = lanes * copies
+    if costly_nodes(part, axis) and (extent is None or extent % wide == 0 or extent > 8 * wide):
+        # LLVM interleaves the registers of a wide vector, so their long chains overlap.
+        return wide, 1
+    return lanes, copies
 
 
 def vectorize(schedule: Schedule, loop: Axis, lanes: int, copies: int) -> Axis:

@@ -182,6 +182,10 @@ def _power_of_two(power: Term) -> Term:
 def _scale(x: Term, power: Term) -> Term:
     """`x * 2**power`, rounded once even where it is denormal."""
     code, width = x.code, x.lanes * x.dtype.itemsize
+    if code.processor.has_avx512 and width > 64:
+        halves = (range(start, start + x.lanes // 2) for start in (0, x.lanes // 2))
+        low, high = (_scale(*(code.shuffle(y, y, half) for y in (x, power))) for half in halves)
+        return code.shuffle(low, high, range(x.lanes))
     if code.processor.has_avx512 and width == 64:
         name = f"llvm.x86.avx512.mask.scalef.p{'s' if x.dtype is torch.float32 else 'd'}.512"
         return code.call(name, [x, power, x, f"i{x.lanes} -1", "i32 4"], x.dtype, x.lanes)
