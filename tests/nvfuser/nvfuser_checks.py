@@ -33,6 +33,8 @@ def rebuilt(fd):
 
 
 def as_comparable(x):
+    if x.dtype is torch.float4_e2m1fn_x2:
+        return x.view(torch.uint8)
     return x.float() if x.is_floating_point() and x.element_size() == 1 else x
 
 

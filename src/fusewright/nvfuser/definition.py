@@ -9,7 +9,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from fusewright import torch_private
-from fusewright.errors import FusewrightError
+from fusewright.errors import FusewrightError, InputError
 from fusewright.nvfuser import declarations, ops, profiler, schedule, validation
 from fusewright.nvfuser.cache import FusionCache
 from fusewright.nvfuser.datatypes import FROM_TORCH, Number
@@ -162,7 +162,10 @@ class FusionDefinition(LegacyMethods):
                 save_repro_inputs or _enable_options or _disable_options or legacy or _profilers
             )
         ):
-            results = executor.latest(*inputs)
+            try:
+                results = executor.latest(*inputs)
+            except IndexError as error:  # nvFuser raises only RuntimeErrors.
+                raise InputError(str(error)) from None
             if results is not None:
                 return results
         if hasattr(self, "ke"):

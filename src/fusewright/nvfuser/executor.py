@@ -55,6 +55,12 @@ class FusionExecutorCache:
         if not self._fusion.results:
             raise NotImplementedError("Fusion is empty! Call fd.add_output in its definition.")
         check_options(self._fusion, _enable_options or (), _disable_options or ())
+        try:
+            return self._run(inputs, device)
+        except IndexError as error:  # nvFuser raises only RuntimeErrors.
+            raise InputError(str(error)) from error
+
+    def _run(self, inputs: Sequence[Any], device: Device) -> list[Tensor]:
         if device == self.latest_device and not profiler.active:
             results = self.latest(*flattened(inputs))
             if results is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, cast
@@ -11,9 +12,10 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from fusewright.errors import FusewrightError
+from fusewright.errors import FusewrightError, ScheduleError
 from fusewright.kernel.assembly import simplify_axes
 from fusewright.kernel.form import Part
+from fusewright.kernel.loops import LoopFunction
 from fusewright.kernel.schedule import Schedule
 from fusewright.kernel.sizes import SizeClass
 from fusewright.native.backend import Backend
@@ -46,6 +48,15 @@ class HandScheduled:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._backend, name)
+
+    def emit(self, function: LoopFunction) -> str:
+        device = getattr(self._backend, "device", None)
+        if function.scratch_bytes > getattr(device, "shared_bytes", math.inf):
+            raise ScheduleError(
+                f"The schedule needs {function.scratch_bytes} bytes of shared memory for a block, "
+                "which is more than the device has"
+            )
+        return self._backend.emit(function)
 
     def schedule(self, part: Part, sizes: SizeClass) -> Sequence[Schedule]:
         has_threads = self._backend.teamwork is not None

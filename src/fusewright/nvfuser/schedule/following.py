@@ -160,7 +160,9 @@ def _bind(schedule: Schedule, bindings: dict[Axis, ParallelType], has_threads: b
     for loop in grid:
         bind_to_grid(schedule, loop)
     counts = {
-        kind: _exact(schedule.sizes, by_type[kind].extent) for kind in _BLOCK if kind in by_type
+        kind: exact_extent(schedule.sizes, by_type[kind].extent)
+        for kind in _BLOCK
+        if kind in by_type
     }
     if math.prod(counts.values()) > MAX_THREADS or counts.get(_BLOCK[0], 1) > MAX_THREADS_Z:
         block = " x ".join(str(counts.get(kind, 1)) for kind in reversed(_BLOCK))
@@ -194,7 +196,7 @@ def bind_to_grid(schedule: Schedule, loop: Axis) -> None:
         schedule.bind(loop, Loop.GRID)
 
 
-def _exact(sizes: SizeClass, extent: Int) -> int:
+def exact_extent(sizes: SizeClass, extent: Int) -> int:
     """The extent in this call. Asking fixes it in the size class, so other extents recompile."""
     if isinstance(extent, int):
         return extent

@@ -13,7 +13,7 @@ from fusewright.kernel.form import Part
 from fusewright.kernel.schedule import Loop, Schedule
 from fusewright.kernel.sizes import SizeClass
 from fusewright.nvfuser.enums import SchedulerType
-from fusewright.nvfuser.schedule.following import MAX_THREADS, bind_to_grid
+from fusewright.nvfuser.schedule.following import MAX_THREADS, bind_to_grid, exact_extent
 from fusewright.nvfuser.schedule.parameters import (
     HeuristicParams,
     LaunchParams,
@@ -38,7 +38,7 @@ def parameters_of(schedule: Schedule, kind: SchedulerType) -> HeuristicParams:
             vectorization_factor=count(Loop.VECTOR),
             unroll_factor_inner=count(Loop.UNROLL),
         )
-    elif schedule.swept:
+    elif kind is not SchedulerType.transpose:
         is_inner = schedule.part.axes[-1] in schedule.swept
         along, across = (count(Loop.VECTOR, swept) for swept in (True, False))
         chosen = ReductionParams(
@@ -100,6 +100,11 @@ def schedule_of(
         if parameters.cross_grid_inner_reduction:
             tile.append((32, Loop.SERIAL))
         _tile(schedule, columns, tile, parameters.cross_grid_inner_reduction)
+        # Column sums take scratch for each trip along the row, so the trips must be few and known.
+        for loop in (
+            schedule.bound(Loop.SERIAL, swept=True) if parameters.combined_inner_outer else ()
+        ):
+            schedule.pad(loop, exact_extent(sizes, loop.extent))
     return schedule
 
 

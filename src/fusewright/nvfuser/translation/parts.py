@@ -62,6 +62,7 @@ def call(
     *,
     aliases: bool = False,
     has_effects: bool = False,
+    **keywords: object,
 ) -> tuple[Value, ...]:
     """Run `function` between kernels. With several `types` it returns a sequence."""
     operands = [x for x in arguments if isinstance(x, Value)]
@@ -69,7 +70,7 @@ def call(
     return ops.TorchCall(
         function,
         tuple(next(slots) if isinstance(x, Value) else x for x in arguments),
-        (),
+        tuple(keywords.items()),
         tuple(ops.Result((n,) if len(types) > 1 else ()) for n in range(len(types))),
         tuple(types),
         tuple(dense_strides(x.shape) for x in types) if strides is None else tuple(strides),

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
-from torch import Tensor
 
 from fusewright import ops
 from fusewright.ir.graph import Value
@@ -106,7 +105,7 @@ def _topk(
         )
     top = x.type.with_shape(replace_at(x.shape, dim % x.rank, count) if x.rank else ())
     types = [top, top.with_dtype(torch.int64)]
-    values, indices = call(torch.topk, [x, count, dim, largest, sorted], types)
+    values, indices = call(torch.ops.aten.topk.default, [x, count, dim, largest, sorted], types)
     return [convert((values,), working, arg.data_type), (indices,)]
 
 
@@ -115,8 +114,6 @@ def _argsort(
     t: Translator, arg: TensorView, dim: int, descending: bool = False, stable: bool = False
 ) -> Parts:
     (x,) = t.parts(arg, _sortable(arg.data_type))
-    return call(argsort, [x, dim, descending, stable], [x.type.with_dtype(torch.int64)])
-
-
-def argsort(x: Tensor, dim: int, descending: bool, stable: bool) -> Tensor:
-    return torch.argsort(x, dim=dim, descending=descending, stable=stable)
+    types = [x.type, x.type.with_dtype(torch.int64)]
+    sort = torch.ops.aten.sort.stable
+    return call(sort, [x], types, stable=stable, dim=dim, descending=descending)[1:]
