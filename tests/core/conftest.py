@@ -13,6 +13,6 @@ def target(request):
     return Target(request.param)
 
 
-@pytest.fixture(params=["host-sm90", GPU])
+@pytest.fixture(params=["host-sm90", GPU, pytest.param("gpu-small", marks=pytest.mark.gpu)])
 def cuda_target(request):
     return Target(request.param)

@@ -8,6 +8,7 @@ import torch
 from host_cuda import SMALL_AMPERE, SMALL_HOPPER, HostCuda
 
 from benchmarks import accuracy
+from fusewright.cuda.backend import CudaBackend
 from fusewright.frontend import compiled
 from fusewright.runtime.backends import backend_for
 from fusewright.runtime.driver import compile_graph
@@ -16,7 +17,7 @@ from fusewright.runtime.driver import compile_graph
 class Target:
     def __init__(self, name):
         self.name = name
-        self.device = "cuda" if name == "gpu" else "cpu"
+        self.device = "cuda" if name.startswith("gpu") else "cpu"
         self.is_cuda = name != "cpu"
         self.plans = []
 
@@ -58,7 +59,11 @@ class Target:
 def _backends(name):
     if name in ("cpu", "gpu"):
         return backend_for
-    backend = HostCuda(SMALL_HOPPER if name == "host-sm90" else SMALL_AMPERE)
+    if name == "gpu-small":  # A real GPU, scheduled as if it were as small as the host-run one.
+        backend = CudaBackend(0)
+        backend.device = SMALL_HOPPER if backend.device.capability >= 90 else SMALL_AMPERE
+    else:
+        backend = HostCuda(SMALL_HOPPER if name == "host-sm90" else SMALL_AMPERE)
     return lambda device: backend
 
 

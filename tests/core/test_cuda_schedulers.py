@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from core.targets import Target
 
 from benchmarks import workloads
+from fusewright.kernel import specialize
 
 BF16, F32 = torch.bfloat16, torch.float32
 
@@ -64,7 +65,7 @@ CASES = {
     "argmax": (lambda x: x.round().argmax(-1), (7, 3001), F32, "thread"),
     "argmax-all": (lambda x: x.round().argmin(), (200_000,), BF16, "thread"),
     "variance": (lambda x: torch.var_mean(x + 100, -1), (7, 5000), F32, "thread"),
-    "columns": (lambda x: x.sum(0), (3001, 264), BF16, "rfactor"),
+    "columns": (lambda x: x.sum(0), (4201, 264), BF16, "rfactor"),
     "columns-odd": (lambda x: x.amax(0), (301, 1001), BF16, "thread"),
     "columns-narrow": (lambda x: x.sum(1), (3, 2001, 7), BF16, "thread"),
     "columns-few-rows": (lambda x: x.sum(1), (30, 5, 520), F32, "unroll"),
@@ -113,3 +114,22 @@ def test_long_rows_are_right_on_a_device_without_clusters(name):
     target = Target("host-sm80")
     target.check(fn, target.randn(*shape, dtype=dtype))
     assert "cluster" not in target.schedule
+
+
+@pytest.mark.parametrize("name", ["pointwise-odd", "transpose-odd", "rows-cluster", "both-peeled"])
+def test_a_scheduler_is_right_with_64_bit_indices(name, cuda_target, monkeypatch):
+    monkeypatch.setattr(specialize, "NARROW_LIMIT", 0)
+    fn, (rows, *shape), dtype, _ = CASES[name]
+    cuda_target.check(fn, cuda_target.randn(rows + 2, *shape, dtype=dtype))
+    assert "(i64)" in cuda_target.runners[0].variants[-1].sources[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "fn",
+    [lambda x: x + 1, lambda x: x.amax(0), lambda x: x - x.amax(1, True), transposed],
+    ids=["pointwise", "columns", "rows", "transpose"],
+)
+def test_more_elements_than_32_bits_count(fn):
+    x = torch.randint(100, (2**16 + 8, 2**15 + 8), dtype=torch.int8, device="cuda")
+    assert torch.equal(Target("gpu").compile(fn)(x), fn(x))

@@ -7,10 +7,14 @@ from collections.abc import Callable
 from fusewright.ir.graph import Graph
 from fusewright.passes.composites import expand_composites
 from fusewright.passes.in_place import overwrite_mutated_slices
+from fusewright.passes.limits import check_limits
+from fusewright.passes.products import pad_products
 from fusewright.passes.simplify import simplify
 
 PASSES: list[Callable[[Graph], Graph]] = [
+    check_limits,
     expand_composites,
+    pad_products,
     # Sees the casts and views that expansion adds, and merges what two composites share.
     simplify,
     # Matches a slice of a base against an update of that base, so equal nodes must be merged.

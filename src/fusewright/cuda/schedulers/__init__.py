@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from fusewright.cuda.device import Device
 from fusewright.cuda.schedulers.columns import schedule_columns
 from fusewright.cuda.schedulers.pointwise import schedule_pointwise
+from fusewright.cuda.schedulers.ragged import schedule_ragged
 from fusewright.cuda.schedulers.rows import schedule_rows
 from fusewright.cuda.schedulers.rows_and_columns import schedule_rows_and_columns
 from fusewright.cuda.schedulers.scans import schedule_scan
@@ -23,6 +24,8 @@ from fusewright.kernel.sizes import SizeClass
 
 
 def choose_schedule(part: Part, sizes: SizeClass, device: Device) -> Sequence[Schedule]:
+    if (ragged := schedule_ragged(part, sizes)) is not None:
+        return [ragged]
     if not part.sweeps:
         return schedule_transpose(part, sizes) or [schedule_pointwise(part, sizes, device)]
     if part.find(Scan):

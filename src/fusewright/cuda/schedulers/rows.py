@@ -31,6 +31,8 @@ SMALLEST_BLOCK = 128
 HELD_BYTES = 128
 """Registers of one thread that a row may fill, in bytes."""
 REGISTER_THREADS = 512
+REGISTER_VECTORS = 2048
+"""Longer rows leave room for only one block, which cannot read while it computes."""
 STAGED_BYTES = 56 * 1024
 """Shared memory for one block, such that four fit and some always have reads in flight."""
 STAGED_THREADS = 256
@@ -113,6 +115,8 @@ def _in_registers(
         return fit_threads(count, range(1, most + 1), MAX_THREADS // 2, WARP) or _few_long(
             count, most, rows, device
         )
+    if count > REGISTER_VECTORS:
+        return None
     first = min(max(unroll, 2), most)
     unrolls = [first, *range(first - 1, first // 2, -1), *range(first + 1, most + 1)]
     return fit_threads(count, unrolls, REGISTER_THREADS, fewest_threads(vectors))

@@ -57,7 +57,8 @@ def schedule_scan(part: Part, sizes: SizeClass, device: Device) -> Schedule:
     else:
         # Too few columns to fill the device: threads share each one as well.
         spare = device.multiprocessors * MAX_THREADS * lanes // (4 * rows)
-        threads = min(power_of_two(spare + 1) // 2 or 1, power_of_two(ceil(length, unroll)), 16)
+        threads = min(power_of_two(spare + 1) // 2 or 1, power_of_two(ceil(length, unroll)))
+        threads = min(threads, THREADS)
     along = Along(
         threads, min(unroll, ceil(length, threads * (lanes if is_inner else 1))), trips=None
     )

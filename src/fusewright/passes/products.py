@@ -1,0 +1,84 @@
+"""Pads the operands of large matrix products on a GPU until their rows are multiples of 16 bytes.
+
+cuBLAS keeps its fast kernels for such rows. A vocabulary of 50,257 makes GPT-2's three largest
+products several times slower; zeros in the padding leave every result as it was.
+"""
+
+from __future__ import annotations
+
+from fusewright import ops
+from fusewright.ir.dtypes import HALVES
+from fusewright.ir.graph import Graph, Node, Value
+from fusewright.ir.layout import memory_order
+from fusewright.ir.rewrite import rewrite
+from fusewright.ir.symbolic import Int, hint, product
+
+DEVICES = ("cuda",)
+ALIGNMENT = 8
+"""Elements of a 16-bit float. float32 products gain little: they run on ordinary cores."""
+FEWEST_OPERATIONS = 1 << 32
+OPERATIONS_FOR_EACH_BYTE = 200
+"""Copying a byte takes about as long as a misaligned product loses on this many operations."""
+
+
+def pad_products(graph: Graph) -> Graph:
+    if not any(_padding(node) for node in graph.nodes):
+        return graph
+    return rewrite(graph, _padded)
+
+
+def _padding(node: Node) -> dict[str, int]:
+    """How much to add to the sizes "m", "k" and "n", or nothing where it would not pay."""
+    if not isinstance(node.op, ops.Matmul | ops.Linear):
+        return {}
+    (result,) = node.results
+    if result.device.type not in DEVICES or result.dtype not in HALVES or result.rank < 2:
+        return {}
+    tensors = [*zip(node.operands, _letters(node), strict=False), (result, "mn")]
+    sizes: dict[str, Int] = {}
+    innermost = set()
+    for value, letters in tensors:
+        sizes |= dict(zip(reversed(letters), reversed(value.shape), strict=False))
+        innermost.add(letters[0] if _is_transposed(value) else letters[-1])
+    padding = {
+        letter: -size % ALIGNMENT
+        for letter, size in sizes.items()
+        if letter in innermost and isinstance(size, int) and size % ALIGNMENT
+    }
+    copied = sum(x.type.typical_bytes for x, letters in tensors if padding.keys() & set(letters))
+    operations = 2 * hint(product(result.shape) * sizes["k"])
+    pays = operations >= max(FEWEST_OPERATIONS, OPERATIONS_FOR_EACH_BYTE * copied)
+    return padding if pays else {}
+
+
+def _padded(node: Node) -> Value | None:
+    if not (padding := _padding(node)):
+        return None
+    operands = []
+    for value, letters in zip(node.operands, _letters(node), strict=False):
+        for dim, letter in enumerate(letters, value.rank - len(letters)):
+            value = _with_zeros(value, dim, padding[letter]) if letter in padding else value
+        operands.append(value)
+    shape = node.results[0].shape
+    return ops.Slice((0,) * len(shape), shape, (1,) * len(shape))(node.op(*operands))
+
+
+def _letters(node: Node) -> tuple[str, ...]:
+    """The names of each operand's last dims."""
+    return ("mk", "nk", "n") if isinstance(node.op, ops.Linear) else ("mk", "kn")
+
+
+def _is_transposed(value: Value) -> bool:
+    dim = value.rank - 1
+    while isinstance(op := value.node.op, ops.Permute):
+        dim, (value,) = op.dims[dim], value.node.operands
+    order = memory_order(op.strides) if isinstance(op, ops.Input) else range(value.rank)
+    return dim != order[-1]
+
+
+def _with_zeros(value: Value, dim: int, count: int) -> Value:
+    """Pads beneath a permute, so that a tensor and its transpose share one copy."""
+    if isinstance(op := value.node.op, ops.Permute):
+        return op(_with_zeros(value.node.operands[0], op.dims[dim], count))
+    shape = [count if other == dim else size for other, size in enumerate(value.shape)]
+    return ops.Assemble(dim)(value, ops.full(shape, 0, value.dtype, value.device))
