@@ -79,18 +79,6 @@ def test_complex_branch_cuts_and_large_values(device, dtype):
     large = [complex(a, b) for a, b in itertools.product([1e20, -4988429.2, 3.0], repeat=2)]
     inverses = [name for name in ANALYTIC.split() if name.startswith(("a", "log"))]
     inverses += ["sqrt", "abs", "reciprocal"]
-        "acos",
-        "acosh",
-        "asin",
-        "asinh",
-        "atan",
-        "atanh",
-        "log",
-        "log1p",
-        "sqrt",
-        "abs",
-        "reciprocal",
-    ]
     for points, names in ((grid, ANALYTIC.split()), (large, inverses)):
         z = torch.tensor(points, dtype=dtype)
         z = z[z != 0]
