@@ -69,6 +69,10 @@ def through_make_fx(
     def run(arguments: Sequence[Tensor]) -> list[Tensor] | None:
         if dynamic and not all(eval_guards(m, *arguments, ignore_static=False) for m in modules):
             return None
+        # Sizes that were equal share a symbol, and those guards leave that out.
+        resized = any(x.shape != y.shape for x, y in zip(arguments, examples, strict=True))
+        if backends and resized and not plan.fits(arguments):
+            return None
         results: list[Any] = (
             imported.results(plan(*arguments)) if backends else modules[-1](*arguments)
         )

@@ -23,12 +23,20 @@ class InputError(FusewrightError):
     """The arguments of a call do not fit the program. Nothing has been launched."""
 
 
+class LimitError(InputError):
+    """A program is larger than the compiler takes on."""
+
+
 class ScheduleError(FusewrightError):
     """A schedule step is illegal for the kernel that it was applied to."""
 
 
 class CompilerError(FusewrightError):
     """A fault in fusewright itself."""
+
+
+class ShardingError(FusewrightError):
+    """A sharding does not fit its tensor or the processes, or the processes do not agree."""
 
 
 class TraceError(FusewrightError):

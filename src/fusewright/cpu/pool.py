@@ -34,7 +34,8 @@ def entry(
 ) -> Entry:
     """Only a launch that `is_long` releases the GIL and uses up to `threads` threads."""
     context = struct.pack("5q", kernel, blocks, min(threads, blocks), scratch_bytes, is_long)
-    return Entry(_library()["enter"], context, (owner, _library(), _may_use_threads))
+    library = _library()  # Threads that race to link it get one each.
+    return Entry(library["enter"], context, (owner, library, _may_use_threads))
 
 
 @cache

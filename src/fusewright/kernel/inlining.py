@@ -14,10 +14,12 @@ import torch
 from fusewright import ops
 from fusewright.ir.dtypes import KERNEL_DTYPES
 from fusewright.ir.graph import Graph, Node, Value
-from fusewright.ir.symbolic import hint, product
+from fusewright.ir.symbolic import Axis, axes_of, compounds, hint, product
 
 MAX_DEPTH = 32
 """Of inlined nodes. Lowering recurses this far and no further."""
+MAX_DIVISIONS = 3
+"""Nested in an index. Each repeats the one before, so the expression grows exponentially."""
 MAX_WORK = 400
 MAX_REPEATED_WORK = 48
 """Instructions an element that are worth repeating for each reader, to save a trip to memory."""
@@ -42,6 +44,7 @@ class _Expense:
     """What it takes to compute a value from memory."""
 
     depth: int
+    divisions: int
     work: int
     reads: dict[Value, int]
 
@@ -66,7 +69,11 @@ class Inliner:
         if value in self._needed:
             return False
         expense = self._expenses[value] = self._expense(value, in_memory)
-        if expense.depth > MAX_DEPTH or expense.work > MAX_WORK:
+        if (
+            expense.depth > MAX_DEPTH
+            or expense.divisions > MAX_DIVISIONS
+            or expense.work > MAX_WORK
+        ):
             return False
         if isinstance(value.node.op, ops.View):
             return True
@@ -96,7 +103,7 @@ class Inliner:
 
     def _expense(self, value: Value, in_memory: Container[Value]) -> _Expense:
         assert isinstance(value.node.op, ops.Map)
-        depth, work, count = 0, value.node.op.cost, _count(value)
+        depth, divisions, work, count = 0, 0, value.node.op.cost, _count(value)
         reads: dict[Value, int] = {}
         for operand in dict.fromkeys(value.node.operands):
             if operand in in_memory:
@@ -104,13 +111,23 @@ class Inliner:
             else:
                 inner = self._expenses[operand]
                 depth, work = max(depth, inner.depth), work + inner.work
+                divisions = max(divisions, inner.divisions)
                 reads.update(inner.reads)
         capped = {x: min(size, count * x.dtype.itemsize) for x, size in reads.items()}
-        return _Expense(depth + 1, work, capped)
+        return _Expense(depth + 1, divisions + _divides(value), work, capped)
 
 
 def _is_plain_view(node: Node) -> bool:
     return isinstance(node.op, ops.View) and not isinstance(node.op, ops.Materialize)
+
+
+def _divides(value: Value) -> bool:
+    """Whether a view finds an element of its operand by dividing an index."""
+    if not isinstance(op := value.node.op, ops.View):
+        return False
+    index = tuple(0 if n == 1 else Axis(f"d{dim}", n) for dim, n in enumerate(value.shape))
+    source = op.source(index, value.node.operands[0].shape)
+    return any(axes_of(atom) for position in source for atom in compounds(position))
 
 
 def _count(value: Value) -> int:

@@ -85,6 +85,7 @@ class _Placer:
         self._inliner = Inliner(graph)
         self._names = itertools.count()
         self._claimed: set[Buffer] = set()
+        self._mutated = {mutation.target for mutation in graph.mutations}
         self._bound: set[Symbol] = {b.symbol for b in bindings([v.node for v in graph.inputs])}
         # Sizes that the arguments alone decide are checked before anything is launched.
         early = {
@@ -216,8 +217,9 @@ class _Placer:
         if op.has_base and (source := self._windows.get(base)) is not None:
             # The base's own strides let the result take over its memory.
             owner = self.placement.allocations[source.buffer].value
-            mutated = any(owner is m.target for m in self.placement.graph.mutations)
-            if layout.is_dense(base.shape, source.strides) or (mutated and owner is base):
+            if layout.is_dense(base.shape, source.strides) or (
+                owner is base and base in self._mutated
+            ):
                 strides = source.strides
         window = self._allocate(result, strides)
         if op.has_base:
@@ -226,8 +228,10 @@ class _Placer:
             copy = ops.Write(index, index, lowering.site(node, index).read(base, index))
             self._add(node, lowering, [(window, copy)], is_whole=False)
         lowering = Lowering(self._windows, self._names)
-        for write in op.writes(lowering.site(node, ())):
-            self._add(node, lowering, [(window, write)], is_whole=False)
+        writes = op.writes(lowering.site(node, ()))
+        # Masked scatters over the same axes are one statement, so that they share their work.
+        for _, alike in itertools.groupby(writes, lambda x: x.domain if x.is_distinct else id(x)):
+            self._add(node, lowering, [(window, write) for write in alike], is_whole=False)
 
     def _add(
         self,

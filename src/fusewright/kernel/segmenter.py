@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from fusewright.ir.graph import Node
@@ -13,12 +13,15 @@ from fusewright.kernel.form import Part, integers_in, typical_bytes
 from fusewright.kernel.fusion import Refusal, Space, fuse
 from fusewright.kernel.placement import Call, Placement, Statement
 from fusewright.kernel.unify import Unifier
+from fusewright.ops import Update
 
 MAX_CANDIDATES = 8
 MAX_SIBLING_DISTANCE = 24
 """Fusing two readers makes one result early, which costs memory if they are far apart."""
 MAX_SEARCH = 256
 """Groups visited to rule out a cycle. The limit keeps segmentation linear."""
+MAX_WRITERS = 8
+"""Readers of a buffer with more wait for one join, or a long cat would make quadratic edges."""
 MAX_PARTS = 24
 MAX_PACKED_BUFFERS = 192
 
@@ -40,7 +43,8 @@ class Segment:
 
 @dataclass(eq=False)
 class _Group:
-    work: Space | Call
+    work: Space | Call | None
+    """None for a join, which only waits."""
     last: int
     """The position of its latest item."""
     depth: int = 0
@@ -84,7 +88,9 @@ class _Segmenter:
         results = (*self._placement.outputs, *self._placement.mutations.values())
         returned = {self._placement.windows[value].buffer for value in results}
         for group in self._in_order():
-            part = None if isinstance(group.work, Call) else self._part(group, group.work, returned)
+            part = (
+                self._part(group, group.work, returned) if isinstance(group.work, Space) else None
+            )
             if packed and (part is None or not _can_pack(packed, group, part)):
                 steps.append(_packed_segment(packed))
                 packed = {}
@@ -94,18 +100,27 @@ class _Segmenter:
                 packed[group] = part
         return [*steps, _packed_segment(packed)] if packed else steps
 
-    def _add(self, work: Space | Call, reads: Iterable[Buffer], writes: Iterable[Buffer]) -> _Group:
-        group = _Group(work, len(self._groups))
+    def _add(
+        self, work: Space | Call, reads: Collection[Buffer], writes: Collection[Buffer]
+    ) -> _Group:
         waits = list(self._fence)
         for buffer in reads:
+            if len(self._writers[buffer]) > MAX_WRITERS:
+                self._writers[buffer] = [self._new_group(None, self._writers[buffer])]
             waits += self._writers[buffer]
-            self._readers[buffer].append(group)
         for buffer in writes:
             # An update waits for the copy of its base. The pieces of a concatenation do not.
-            writers = self._writers[buffer]
             op = self._placement.allocations[buffer].value.node.op
-            waits += writers[:1] if getattr(op, "has_base", False) else []
-            writers.append(group)
+            waits += self._writers[buffer][:1] if isinstance(op, Update) and op.has_base else []
+        group = self._new_group(work, waits)
+        for buffer in reads:
+            self._readers[buffer].append(group)
+        for buffer in writes:
+            self._writers[buffer].append(group)
+        return group
+
+    def _new_group(self, work: Space | Call | None, waits: Iterable[_Group]) -> _Group:
+        group = _Group(work, len(self._groups))
         for earlier in waits:
             group.before[earlier.current] = earlier.current.after[group] = None
         group.depth = 1 + max((earlier.depth for earlier in group.before), default=0)
@@ -135,7 +150,8 @@ class _Segmenter:
         saved: dict[_Group, tuple[bool, int]] = {}
         for load in statement.loads:
             found = [(writer, True) for writer in self._writers[load.buffer][-1:]]
-            if load.axes == frozenset(statement.part.axes):
+            # A row that is scattered to several places is as much worth sharing as any.
+            if load.axes == frozenset(statement.part.axes) or statement.part.stores[0].is_distinct:
                 readers = self._readers[load.buffer][-5:-1]
                 found += [
                     (r, False) for r in readers if group.last - r.last <= MAX_SIBLING_DISTANCE

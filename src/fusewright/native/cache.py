@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import logging
+import math
 import os
 import re
 import stat
@@ -16,16 +17,19 @@ from pathlib import Path
 MAX_BYTES = 1 << 30
 _DIGEST_BYTES = 32
 _ENTRY = re.compile(r"[0-9a-f]{64}\.bin|partial-\w+\.tmp")
-_TRIM_EVERY = 64
 
 _log = logging.getLogger("fusewright")
-_writes = 0
+_untrimmed_bytes: float = math.inf
+"""Written since the last trim. Each process trims at its first write."""
 
 
 def directory() -> Path:
     if chosen := os.environ.get("FUSEWRIGHT_CACHE_DIR"):
         return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fusewright"
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fusewright"
+    except RuntimeError:  # A container may run under a user id that has no home.
+        return Path(tempfile.gettempdir(), f"fusewright-{os.getuid()}")
 
 
 def compiled(fingerprint: str, source: str, compile_source: Callable[[str], bytes]) -> bytes:
@@ -71,6 +75,8 @@ def _digest(key: str, binary: bytes) -> bytes:
 def _read(key: str) -> bytes | None:
     path = directory() / f"{key}.bin"
     try:
+        if not path.is_file():  # Opening a pipe would wait for ever.
+            return None
         with path.open("rb") as file:
             if not _is_private(os.fstat(file.fileno())):
                 return None
@@ -90,7 +96,7 @@ def _is_private(status: os.stat_result) -> bool:
 
 
 def _write(key: str, binary: bytes) -> None:
-    global _writes
+    global _untrimmed_bytes
     folder = directory()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     descriptor, partial = tempfile.mkstemp(".tmp", "partial-", folder)
@@ -100,6 +106,7 @@ def _write(key: str, binary: bytes) -> None:
         os.replace(partial, folder / f"{key}.bin")
     finally:
         Path(partial).unlink(missing_ok=True)
-    if _writes % _TRIM_EVERY == 0:
+    _untrimmed_bytes += len(binary)
+    if _untrimmed_bytes > MAX_BYTES / 64:
+        _untrimmed_bytes = 0
         trim(MAX_BYTES)
-    _writes += 1

@@ -15,7 +15,7 @@ from fusewright.native.backend import Backend
 from fusewright.ops.binding import bindings
 from fusewright.passes.pipeline import optimize
 from fusewright.runtime.backends import backend_for
-from fusewright.runtime.kernels import precompile, runner_for
+from fusewright.runtime.kernels import compiling, precompile, runner_for
 from fusewright.runtime.memory import assign_homes
 from fusewright.runtime.plan import Plan
 from fusewright.runtime.steps import KernelStep, LibraryStep, Recipe
@@ -23,7 +23,8 @@ from fusewright.runtime.steps import KernelStep, LibraryStep, Recipe
 
 def compile_graph(graph: Graph, backends: Callable[[torch.device], Backend] = backend_for) -> Plan:
     """`backends` may give another back end for a device: one with a hand schedule, say."""
-    return compile_primitives(optimize(graph), backends)
+    with compiling:
+        return compile_primitives(optimize(graph), backends)
 
 
 def compile_primitives(

@@ -26,16 +26,15 @@ MAX_BOUND_SIZES = 512
 """Launchers kept for each kernel, so that memory stays flat while sizes keep changing."""
 
 _log = logging.getLogger("fusewright")
-_compiling = threading.RLock()
-
-
-def _renew_lock() -> None:
-    global _compiling
-    _compiling = threading.RLock()
-
+compiling = threading.RLock()
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
+    # A fork waits for the compile, or the child would inherit locks that no thread of its holds.
+    os.register_at_fork(
+        before=compiling.acquire,
+        after_in_parent=compiling.release,
+        after_in_child=compiling.release,
+    )
 
 
 @dataclass
@@ -61,7 +60,7 @@ class KernelRunner(dict[Sizes, Launcher]):
         return launcher
 
     def variant(self, sizes: Sizes, addresses: Mapping[Buffer, int]) -> CompiledVariant:
-        with _compiling:
+        with compiling:
             found = self.find(sizes, addresses)
             if found is None:
                 _compile([(self, sizes, addresses)])
@@ -140,7 +139,7 @@ def runner_for(kernel: Kernel, backend: Backend) -> KernelRunner:
 
 def precompile(wanted: Iterable[tuple[KernelRunner, Sizes]]) -> None:
     """Compile, all at once, the variants that aligned tensors of these sizes will need."""
-    with _compiling:
+    with compiling:
         distinct = {id(runner): (runner, sizes) for runner, sizes in wanted}.values()
         _compile([(runner, sizes, {}) for runner, sizes in distinct if not runner.find(sizes, {})])
 
