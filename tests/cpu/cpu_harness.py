@@ -40,7 +40,7 @@ def runnable(*names):
         fits = wanted.triple == HOST.triple and wanted.features <= HOST.features
         return pytest.param(name, marks=pytest.mark.skipif(not fits, reason=f"needs {name}"))
 
-    return pytest.mark.parametrize("processor", map(case, names))
+    return pytest.mark.parametrize("processor", [case(name) for name in names])
 
 
 def graph_of(fn, inputs, dynamic=False):

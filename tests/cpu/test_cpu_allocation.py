@@ -19,8 +19,21 @@ def allocate(pool, length=LENGTH):
     return pool.allocate((length,), (1,), torch.float32)
 
 
-def test_a_dropped_tensor_lends_its_memory_to_any_of_its_size():
+def primed_pool():
     pool = StoragePool(1 << 26)
+    allocate(pool)
+    return pool
+
+
+def test_sizes_that_do_not_recur_are_not_kept():
+    pool = StoragePool(1 << 30)
+    for extra in range(10):
+        allocate(pool, LENGTH + extra)
+    assert pool.bytes_kept == 0
+
+
+def test_a_dropped_tensor_lends_its_memory_to_any_of_its_size():
+    pool = primed_pool()
     allocate(pool).view(torch.int32).fill_(7)
     again = pool.allocate((2, LENGTH // 2), (1, 2), torch.int32)
     assert (again.shape, again.stride()) == ((2, LENGTH // 2), (1, 2))
@@ -49,7 +62,7 @@ HOLDERS = {
 
 @pytest.mark.parametrize("holder", HOLDERS)
 def test_memory_that_is_still_reachable_is_not_reused(holder):
-    pool, (hold, read) = StoragePool(1 << 26), HOLDERS[holder]
+    pool, (hold, read) = primed_pool(), HOLDERS[holder]
     held = hold(allocate(pool).fill_(1))
     allocate(pool).fill_(2)
     assert (read(held) == 1).all()
@@ -65,7 +78,7 @@ def test_memory_that_is_still_reachable_is_not_reused(holder):
     ],
 )
 def test_a_storage_that_was_changed_is_not_handed_on(change):
-    pool = StoragePool(1 << 26)
+    pool = primed_pool()
     change(allocate(pool))
     storage = allocate(pool).untyped_storage()
     assert storage.nbytes() == LARGE_BYTES
@@ -75,6 +88,7 @@ def test_a_storage_that_was_changed_is_not_handed_on(change):
 
 def test_reused_results_are_ordinary_tensors():
     plan, x = vector_plan(lambda v: v + 1, [torch.float32]), torch.zeros(LENGTH)
+    plan(x)
     with torch.inference_mode():
         address = plan(x)[0].data_ptr()
     (y,) = plan(x)
@@ -92,14 +106,16 @@ def test_reused_results_are_ordinary_tensors():
 @pytest.mark.parametrize("limit", [0, 5 * LARGE_BYTES, 1 << 30])
 def test_what_is_kept_stays_bounded(limit):
     pool = StoragePool(limit)
-    for extra in range(100):
-        allocate(pool, LENGTH + extra)
+    for call in range(200):
+        allocate(pool, LENGTH + call // 2)
     assert limit == 0 or pool.bytes_kept > 0
     assert pool.bytes_kept <= min(limit, MOST_STORAGES * (LARGE_BYTES + 400))
 
 
 def test_releasing_memory_leaves_live_tensors_alone():
-    kept = allocation.allocator(None)((LENGTH,), (1,), torch.float32).fill_(3)
+    _, kept = (
+        allocation.allocator(None)((LENGTH,), (1,), torch.float32).fill_(3) for _ in range(2)
+    )
     assert allocation.shared_pool().bytes_kept
     allocation.release_memory()
     assert not allocation.shared_pool().bytes_kept

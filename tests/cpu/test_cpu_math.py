@@ -16,6 +16,7 @@ FLOAT32_ULPS = {
     "expm1": 1.8,
     "log": 1.0,
     "log2": 1.6,
+    "log10": 0.51,
     "log1p": 1.5,
     "tanh": 2.6,
     "erf": 1.4,
@@ -62,7 +63,7 @@ def assert_within(name, plan, x, bound):
 
 
 def test_every_routine_has_a_bound_that_the_docs_state():
-    assert set(ROUTINES) == {*FLOAT32_ULPS, "approximate_exp"}
+    assert set(ROUTINES) == {*FLOAT32_ULPS, "approximate_exp", "pow"}
     page = (Path(__file__).parents[2] / "docs" / "cpu.md").read_text()
     for name, bound in FLOAT32_ULPS.items():
         assert f"| `{name}` | {bound} |" in page
@@ -97,12 +98,23 @@ def test_approximate_exp(processor):
     assert (plan(negative)[0] - negative.double().exp()).abs().max() <= 2 * 2.0**-23
 
 
+@runnable("host", "avx2")
+def test_pow(processor):
+    special = torch.tensor([*SPECIAL, 3.0, *(-x for x in SPECIAL), -3.0])
+    bases = samples(torch.float32)[::3]
+    exponents = bases[torch.randperm(len(bases), generator=torch.Generator().manual_seed(0))]
+    pairs = torch.cartesian_prod(special, special).t(), torch.stack([bases, exponents])
+    base, exponent = torch.cat(pairs, 1)
+    (actual,) = vector_plan(FUNCTIONS["pow"], [torch.float32] * 2, processor)(base, exponent)
+    assert ulps(actual, base.double() ** exponent.double()).max() <= 0.51
+
+
 @runnable("avx2")
 def test_bits_do_not_depend_on_the_vector_width(processor):
     x = samples(torch.float32)[::7].contiguous()
 
     def build(value):
-        return [FUNCTIONS[name](value) for name in ROUTINES]
+        return [FUNCTIONS[name](*[value] * FUNCTIONS[name].arity) for name in ROUTINES]
 
     results = (vector_plan(build, [x.dtype], name)(x) for name in ("host", processor))
     for wide, narrow in zip(*results, strict=True):

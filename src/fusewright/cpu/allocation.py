@@ -13,6 +13,7 @@ import os
 import sys
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -34,16 +35,8 @@ _empty = torch_private.empty_strided(torch.device("cpu"))
 
 
 def allocator(static_bytes: int | None) -> Allocator:
-    if static_bytes is not None and static_bytes < LARGE_BYTES:
-        return _empty
-    allocate_large = shared_pool().allocate
-
-    def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
-        if math.prod(shape) * dtype.itemsize < LARGE_BYTES:
-            return _empty(shape, strides, dtype)
-        return allocate_large(shape, strides, dtype)
-
-    return allocate
+    is_small = static_bytes is not None and static_bytes < LARGE_BYTES
+    return _empty if is_small else shared_pool().allocate
 
 
 def release_memory() -> None:
@@ -60,12 +53,13 @@ def shared_pool() -> StoragePool:
 
 
 class StoragePool:
-    """Remembers the storages that it gave out last, up to `limit` bytes of them."""
+    """Keeps the latest storages of sizes that recur, up to `limit` bytes of them."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit if torch_private.storage_users else 0
         self._kept: list[_Kept] = []
         """The most recently used comes last."""
+        self._recent_sizes: deque[int] = deque(maxlen=2 * MOST_STORAGES)
         self._lock = threading.Lock()
         # What an unused storage looks like differs between versions of Python and PyTorch.
         self._unused = _Kept.of(_empty((1,), (1,), torch.uint8)).references()
@@ -75,13 +69,18 @@ class StoragePool:
         return sum(kept.size for kept in self._kept)
 
     def allocate(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """For a shape that is not empty."""
+        if math.prod(shape) * dtype.itemsize < LARGE_BYTES:
+            return _empty(shape, strides, dtype)
         reach = sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
         size = (reach + 1) * dtype.itemsize
         # Never wait: after a fork, the thread that holds the lock may not exist.
         if size > self._limit or not self._lock.acquire(blocking=False):
             return self._fresh(shape, strides, dtype)
         try:
+            is_recurring = size in self._recent_sizes
+            self._recent_sizes.append(size)
+            if not is_recurring:
+                return self._fresh(shape, strides, dtype)
             kept = self._take(size)
             if kept is None:
                 self._make_room(size)

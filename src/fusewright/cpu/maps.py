@@ -34,7 +34,7 @@ def schedule_map(part: Part, sizes: SizeClass, processor: Processor) -> Schedule
     if inner in colliding:
         tiling.distribute(schedule, outer, inner.extent)
         return schedule
-    steps = tiling.vectorize(schedule, inner, *tiling.body_for(part, inner, processor))
+    steps = tiling.vectorize(schedule, inner, *tiling.body_for(schedule, inner, processor))
     step = tiling.step_of(schedule)
     if outer and colliding.issuperset(outer):
         strips, _ = tiling.tile_evenly(schedule, steps, max(SCATTERED_COLUMNS // step, 1))

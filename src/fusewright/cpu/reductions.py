@@ -35,7 +35,7 @@ def along_rows(part: Part, sizes: SizeClass, processor: Processor) -> Schedule:
     rows = [axis for axis in part.axes if axis not in schedule.swept]
     *outer, inner = _swept_loops(schedule)
     length = elements([*outer, inner])
-    lanes, copies = tiling.body_for(part, part.axes[-1], processor, _sweeps(part))
+    lanes, copies = tiling.body_for(schedule, part.axes[-1], processor, _sweeps(part))
     if part.find(Scan):
         lanes, copies = tiling.lanes_for(part, part.axes[-1], processor), 1
     steps = tiling.vectorize(schedule, inner, lanes, copies)
@@ -66,7 +66,7 @@ def _column_by_column(part: Part, sizes: SizeClass, processor: Processor) -> Sch
     schedule = Schedule(part, sizes)
     *outer, inner = (axis for axis in part.axes if axis not in schedule.swept)
     swept = _swept_loops(schedule)
-    depth, (lanes, copies) = elements(swept), tiling.body_for(part, inner, processor)
+    depth, (lanes, copies) = elements(swept), tiling.body_for(schedule, inner, processor)
     if isinstance(depth, int) and depth <= 2 * copies:
         copies = 1
         for loop in swept:
@@ -85,7 +85,7 @@ def _row_by_row(
     """Memory is read in order, and each row is added to column sums that stay in the cache."""
     *outer, inner = kept = [axis for axis in part.axes if axis not in reduced]
     schedule = Schedule(part, sizes, kept)
-    lanes, copies = tiling.body_for(part, inner, processor)
+    lanes, copies = tiling.body_for(schedule, inner, processor)
     steps = tiling.vectorize(schedule, inner, lanes, min(copies, 2))
     strips, _ = tiling.tile_evenly(schedule, steps, CARRIED_COLUMNS // tiling.step_of(schedule))
     for loop in (*outer, strips):

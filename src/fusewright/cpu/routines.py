@@ -74,5 +74,5 @@ def compute(function: str, operands: Sequence[Term], dtype: torch.dtype) -> Term
         return _ROUTINES[name](*operands)
     # The error bounds of the vector routines rest on a fused multiply-add.
     if name in vector_math.ROUTINES and first.code.processor.has_fma:
-        return vector_math.ROUTINES[name](first)
+        return vector_math.ROUTINES[name](*operands)
     return libm.call(name.removeprefix("approximate_"), *operands)

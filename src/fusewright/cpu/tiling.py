@@ -34,11 +34,16 @@ def costly_nodes(part: Part, axis: Axis) -> list[Scalar]:
     return [node for node in part.nodes if axis in node.axes and cost(node) >= EXPENSIVE]
 
 
-def body_for(part: Part, axis: Axis, processor: Processor, sweeps: int = 1) -> tuple[int, int]:
+def body_for(
+    schedule: Schedule, axis: Axis, processor: Processor, sweeps: int = 1
+) -> tuple[int, int]:
     """The lanes and the copies of one step along `axis`. A long body needs no copies."""
+    part = schedule.part
     lanes, work = lanes_for(part, axis, processor), work_along(part, axis)
     copies = 4 if work <= 32 * sweeps else 2 if work <= 64 * sweeps else 1
     extent = axis.extent if isinstance(axis.extent, int) else None
+    if extent is None and len(part.axes) > 1 and schedule.sizes.at_most(axis.extent, lanes):
+        return lanes, 1
     if any(axis in node.axes for node in part.find(Negative)):
         # Unrolled whole, each copy knows which piece of a concatenation it is in.
         is_short = extent is not None and extent <= 2 * copies * lanes

@@ -112,6 +112,26 @@ def log1p(x: Term) -> Term:
     return whole.equals(1).where(x, _with_log_limits(whole, _log(whole) + lost))
 
 
+def log10(x: Term) -> Term:
+    """Through float64, so that powers of ten give whole numbers."""
+    if x.dtype is not torch.float32:
+        return libm.call("log10", x)
+    return cast(log(cast(x, torch.float64)) * (1 / math.log(10)), x.dtype)
+
+
+def pow(base: Term, exponent: Term) -> Term:
+    """Through float64, whose spare digits absorb what `exp` makes of the logarithm's error."""
+    if base.dtype is not torch.float32:
+        return libm.call("pow", base, exponent)
+    logarithm = log(cast(base, torch.float64)) * cast(exponent, torch.float64)
+    usual = cast(exp(logarithm), base.dtype)
+    # NaN here stands for a case with a rule of its own, such as `0**0` or a negative base.
+    is_special = usual.differs(usual) | (base.bits < 0)
+    return base.code.unless_rare(
+        is_special, usual, lambda: is_special.where(libm.call("pow", base, exponent), usual)
+    )
+
+
 def erf(x: Term) -> Term:
     if x.dtype is not torch.float32:
         return libm.call("erf", x)
@@ -133,9 +153,10 @@ def cos(x: Term) -> Term:
     return _sinusoid("cos", x, 1)
 
 
-ROUTINES: dict[str, Callable[[Term], Term]] = {
-    function.__name__: function
-    for function in (exp, exp2, approximate_exp, expm1, tanh, log, log2, log1p, erf, sin, cos)
+_EXPONENTIALS = (exp, exp2, approximate_exp, expm1, tanh, pow)
+ROUTINES: dict[str, Callable[..., Term]] = {
+    routine.__name__: routine
+    for routine in (*_EXPONENTIALS, log, log2, log10, log1p, erf, sin, cos)
 }
 
 

@@ -33,7 +33,7 @@ class Backend(Target, Hashable, Protocol):
         """Raise the error for what an entry returned."""
 
     def allocator(self, static_bytes: int | None) -> Allocator:
-        """For a tensor of this size, or of one that is not known until the call."""
+        """For a tensor of at most this size, or of one that is not known until the call."""
 
     def library_function(self, node: Node) -> Callable[..., Any] | None:
         """A faster equivalent of a library op's `reference` on this device, if there is one."""

@@ -18,6 +18,10 @@ from fusewright.ops.binding import bindings
 from fusewright.ops.boundary import with_strides
 from fusewright.runtime.steps import KernelStep, LibraryStep, Recipe
 
+_MEASURES = {"number": "", "size": ".shape[{}]", "stride": ".stride()[{}]"}
+"""Indexing a tuple takes half as long as parsing the argument of `size(dim)`."""
+_SMALL_BYTES = 1 << 18
+
 
 class HostCode:
     """Lines of Python and the objects that they name. No text of the user's gets into them."""
@@ -98,7 +102,7 @@ class HostCode:
         for binding in bindings(nodes, self._sizes):
             measure, old = binding.measure, binding.symbol
             read = self._recipe.home(measure.value).name
-            read += "" if measure.kind == "number" else f".{measure.kind}({measure.dim})"
+            read += _MEASURES[measure.kind].format(measure.dim)
             if (binding.offset, binding.scale) != (0, 1):
                 read = f"({read} - ({self.size(binding.offset)})) // {binding.scale}"
             self._sizes[old] = symbol(f"n{len(self._sizes)}", *old.bounds)
@@ -110,7 +114,12 @@ class HostCode:
             self._live.add(buffer)
             allocation = self._placement.allocations[buffer]
             static = buffer.size * buffer.dtype.itemsize if isinstance(buffer.size, int) else None
-            allocate = self.name(self._backends(allocation.value.device).allocator(static), "empty")
+            allocator = self._backends(allocation.value.device).allocator
+            allocate = self.name(allocator(static), "empty")
+            if static is None and (small := allocator(_SMALL_BYTES)) is not allocator(None):
+                # Testing the size here spares a small call the way through another function.
+                fits = f"{self.size(buffer.size)} <= {_SMALL_BYTES // buffer.dtype.itemsize}"
+                allocate = f"({self.name(small, 'empty')} if {fits} else {allocate})"
             layout = f"{self.sizes(allocation.value.shape)}, {self.sizes(allocation.strides)}"
             self.body.append(f"{buffer.name} = {allocate}({layout}, {self.name(buffer.dtype)})")
         return buffer.name
