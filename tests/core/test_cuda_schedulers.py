@@ -41,6 +41,7 @@ CASES = {
     "pointwise": (lambda x: x * 2 + 1, (37, 104), BF16, "vector"),
     "pointwise-odd": (lambda x: x * 2 + 1, (37, 103), BF16, "peel"),
     "pointwise-odd-rows": (lambda x: x + x[0] * x[:, :1], (9, 301), BF16, "peel"),
+    "pointwise-short-rows": (lambda x: x + x[0] * x[:, :1], (301, 33), BF16, "peel"),
     "pointwise-shifted": (shifted, (9, 257), BF16, "vector"),
     "pointwise-widening": (lambda x: (x.float(), x > 0), (9, 256), BF16, "vector"),
     "transpose": (transposed, (136, 200), BF16, "unswitch"),

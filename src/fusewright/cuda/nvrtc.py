@@ -21,9 +21,13 @@ def prelude() -> str:
     return header("hardware.cuh") + header("routines.cuh")
 
 
-def fingerprint(capability: int) -> str:
+def version() -> str:
     _, major, minor = _bindings().nvrtcVersion()
-    return f"nvrtc {major}.{minor} sm_{capability} {_OPTIONS}\n{prelude()}"
+    return f"{major}.{minor}"
+
+
+def fingerprint(capability: int) -> str:
+    return f"nvrtc {version()} sm_{capability} {_OPTIONS}\n{prelude()}"
 
 
 def compile_source(source: str, capability: int) -> bytes:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TypeAlias
 
 from fusewright.ir.interning import Interned
@@ -391,6 +391,7 @@ def _remainders(value: Sym) -> Iterator[tuple[Int, Int, Int]]:
                     yield scale, atom.right, remaining
 
 
+@lru_cache(maxsize=1 << 14)
 def _nonnegative(value: Int) -> bool:
     if isinstance(value, int):
         return value >= 0
@@ -453,6 +454,7 @@ def _common_factors(value: Int, divisor: Int) -> list[Int]:
     return [*sorted(dividing, key=str), *factors]
 
 
+@lru_cache(maxsize=1 << 14)
 def _floor_divide(value: Int, divisor: Int) -> Int:
     if divisor == 0:
         return 0  # Only the indices of an empty tensor divide by zero, and nothing reads them.

@@ -94,6 +94,20 @@ class Values:
                 values[node] = self._arithmetic(node, [values[x] for x in node.operands])
         return tuple(values[result] for result in results)
 
+    def spreads(
+        self, combiner: Combiner, state: Sequence[Scalar], varies: Sequence[bool]
+    ) -> list[bool]:
+        """Which components vary once merged, given which do at first. Welford's count does not."""
+        results, _ = _merge_template(combiner, tuple(component.dtype for component in state))
+        return [
+            any(
+                varies[x.position % len(state)]
+                for x in scalar.walk([result])
+                if isinstance(x, scalar.Placeholder)
+            )
+            for result in results
+        ]
+
     def merge_all(self, combiner: Combiner, states: Sequence[Operands]) -> Operands:
         """Pairwise, which shortens both the chain of dependent instructions and the error."""
         if len(states) == 1:

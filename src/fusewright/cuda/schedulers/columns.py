@@ -68,6 +68,11 @@ def schedule_columns(part: Part, sizes: SizeClass, device: Device) -> Schedule:
     # Small work is bound by latency: many threads take a few steps each, in one launch.
     is_small = length <= MAX_THREADS * unroll and kept * length <= 4 * resident
     if is_small:
+        if any(len(sweep.operands) > 1 for sweep in part.sweeps):
+            kept, vectors = (
+                kept * vectors.lanes,
+                Vectors(vectors.axis, 1),
+            )  # Merging them is costly.
         across, width = Across(min(8 if length <= 2048 else 4, power_of_two(kept))), None
     threads = min(
         (MAX_THREADS if is_small else THREADS) // across.threads, power_of_two(ceil(length, unroll))
@@ -103,6 +108,9 @@ def _apply(
         schedule, merged(schedule, [x for x in part.axes if x in schedule.swept]), along
     )
     schedule.reorder(team, divide_across(schedule, columns, across))
+    if not staged and any(len(sweep.operands) > 1 for sweep in part.sweeps):
+        # Or the last merge, which runs once, would set the registers of the whole kernel.
+        schedule.occupy(MAX_THREADS // schedule.threads)
     for value in staged:
         schedule.stage(value, storage)
     return schedule

@@ -58,7 +58,7 @@ def schedule_scan(part: Part, sizes: SizeClass, device: Device) -> Schedule:
         # Too few columns to fill the device: threads share each one as well.
         spare = device.multiprocessors * MAX_THREADS * lanes // (4 * rows)
         threads = min(power_of_two(spare + 1) // 2 or 1, power_of_two(ceil(length, unroll)))
-        threads = min(threads, THREADS)
+        threads = min(threads, THREADS if kept else MAX_THREADS // 2)
     along = Along(
         threads, min(unroll, ceil(length, threads * (lanes if is_inner else 1))), trips=None
     )

@@ -53,6 +53,23 @@ def choose_vectors(part: Part, axis: Axis, sizes: SizeClass, *, may_peel: bool) 
     return Vectors(axis, aligned)
 
 
+def vectors_across_rows(part: Part, narrow: Vectors, sizes: SizeClass) -> Vectors | None:
+    """Wider vectors along the two innermost axes, if short rows follow each other in memory."""
+    column = narrow.axis
+    accesses = [x for x in consecutive_accesses(part, column) if not x.lookups]
+    if len(part.axes) < 2 or not accesses or narrow.lanes * 2 >= widest_lanes(accesses):
+        return None
+    row, main = part.axes[-2], accesses[-1]
+    if any(stride(access, row) != column.extent for access in accesses):
+        return None
+    lanes = widest_lanes(accesses)
+    start = main.index - row * column.extent - column + sizes.skew(main.buffer, VECTOR_BYTES)
+    if math.gcd(known_divisor(start), known_divisor(row.extent * column.extent)) % lanes == 0:
+        return Vectors(column, lanes)
+    is_short = sizes.at_most(row.extent * column.extent, SHORTEST_PEELED * lanes - 1)
+    return None if is_short else Vectors(column, lanes, start)
+
+
 def consecutive_accesses(part: Part, axis: Axis) -> list[Access]:
     """Of the accesses that run through memory along `axis`, those that vary with the most axes."""
     found = [x for x in part.accesses if x.buffer.memory is Memory.GLOBAL and stride(x, axis) == 1]
