@@ -25,6 +25,7 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--out", type=Path, default=Path("fuzz-failures"), help="for the scripts")
     parser.add_argument("--shrink-seconds", type=float, default=30, help="for each failure")
+    parser.add_argument("--verbose", action="store_true", help="say why programs are set aside")
     parser.add_argument("--replay", type=Path, nargs="+", help="judge these scripts again")
     options = parser.parse_args()
     if options.target == "cuda" and not torch.cuda.is_available():
@@ -33,7 +34,7 @@ def main() -> int:
         parser.error("--jobs must be at least 1")
     if options.replay:
         return _replay(options.replay, options.target)
-    campaign = Campaign(options.target, options.out, options.shrink_seconds)
+    campaign = Campaign(options.target, options.out, options.shrink_seconds, options.verbose)
     seconds = options.seconds or (60 if options.count is None else math.inf)
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # Spinning threads would starve other jobs.
     with tempfile.TemporaryDirectory() as cache:

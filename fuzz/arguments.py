@@ -38,6 +38,7 @@ def argument_source(feed: Feed, shape: Sequence[int], dtype: torch.dtype, bound:
         "whole": f"torch.randint({low}, {high}, [{count}], {seed})",
         "normal": f"torch.randn({count}, {seed})",
         "special": f"special({count}, {seed})",
+        "divisors": f"torch.randint(1, 5, [{count}], {seed})",
         "indices": f"torch.randint({bound}, [{count}], {seed})",
         "signed indices": f"torch.randint({-bound}, {bound}, [{count}], {seed})",
         "distinct indices": f"torch.randperm({bound}, {seed})",

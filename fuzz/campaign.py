@@ -28,6 +28,7 @@ class Campaign:
     target: str
     folder: Path
     shrink_seconds: float = 30
+    verbose: bool = False
     patience: float = 120
     outcomes: Counter[Outcome] = field(default_factory=Counter)
     features: Counter[str] = field(default_factory=Counter)
@@ -82,6 +83,10 @@ class Campaign:
             if verdict.outcome is Outcome.PASSED:
                 self.features.update(_features(program))
             if not verdict.outcome.is_failure:
+                if self.verbose and verdict.outcome is not Outcome.PASSED:
+                    print(
+                        f"seed {seed} {verdict.outcome.value}: {verdict.detail[:160]!r}", flush=True
+                    )
                 return
             alike = self.failures.setdefault(verdict.signature, [])
             alike.append(seed)

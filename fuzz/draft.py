@@ -21,7 +21,7 @@ class Draft:
         self.rng = rng
         self.steps: list[Step] = []
         self.pool: list[str] = []
-        """The values that moves may pick. Indices are left out."""
+        """The values that moves may pick. Indices and divisors are left out."""
         self.rehearsal = Rehearsal(sizes, backward=backward)
         self.dtype = rng.choices(FLOATS, [12, 4, 2, 1])[0]
         # Gradients at NaN and infinity depend on how a formula is arranged.
@@ -34,7 +34,7 @@ class Draft:
         step = Step(f"v{len(self.steps)}", text, kind, feed)
         self.rehearsal.run(step)
         self.steps.append(step)
-        if feed is None or "indices" not in feed.values:
+        if feed is None or feed.is_data:
             self.pool.append(step.name)
         return step.name
 

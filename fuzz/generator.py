@@ -29,7 +29,7 @@ def _draw(rng: random.Random) -> Program:
     # A program that leaves out many moves combines the others more often.
     chosen = [move for move in moves.WEIGHTS if rng.random() < 0.6] or [moves.binary]
     weights = [1e-9 if backward and m is moves.mutate else moves.WEIGHTS[m] for m in chosen]
-    for move in rng.choices(chosen, weights, k=rng.randint(2, 6 if backward else 12)):
+    for move in rng.choices(chosen, weights, k=rng.randint(2, 7 if backward else 16)):
         with contextlib.suppress(Unfit):
             move(draft, draft.pick())
     read = {name for step in draft.steps for name in step.operands}
@@ -41,7 +41,7 @@ def _draw(rng: random.Random) -> Program:
     ]
     if not computed or (backward and any(step.writes for step in computed)):
         raise Unfit("nothing to compare")
-    dynamic, dynamo = rng.random() < 0.25, rng.random() < 0.15
+    dynamic, dynamo = rng.random() < 0.2, rng.random() < 0.1
     program = Program(tuple(draft.steps), tuple(outputs), (sizes,), dynamic, backward, dynamo)
     for _ in range(4 * dynamic):
         twice = replace(program, calls=(sizes, _other_sizes(rng, sizes)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import linecache
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -96,6 +97,8 @@ def _run(case: ModuleType, calls: Sequence[_Call], backends: routes.Backends | N
     if not observed[0]:
         return Verdict(Outcome.NOT_TRACED, "the guards refuse the traced call")
     for number, (call, actual) in enumerate(zip(calls, observed, strict=True)):
+        if shared := _sharing(actual) - _sharing(call.eager):
+            return Verdict(Outcome.WRONG, f"results {min(shared)} share memory, unlike eager's")
         for position, fault_text in call.faults(actual) if actual else ():
             if not call.is_ill_conditioned(position, actual[position]):
                 return Verdict(Outcome.WRONG, f"call {number}, {fault_text}")
@@ -112,6 +115,11 @@ def _load(script: str) -> ModuleType:
 
 def _whole_memory(x: Tensor) -> Tensor:
     return x.as_strided([x.untyped_storage().nbytes() // x.element_size()], [1], 0)
+
+
+def _sharing(tensors: Sequence[Tensor]) -> set[tuple[int, int]]:
+    homes = [(i, x.untyped_storage().data_ptr()) for i, x in enumerate(tensors) if x.numel()]
+    return {(i, j) for (i, a), (j, b) in itertools.combinations(homes, 2) if a == b}
 
 
 def _error(x: Tensor, reference: Tensor) -> float:

@@ -100,6 +100,27 @@ def binary(draft: Draft, x: str) -> str:
     return draft.add(draft.rng.choice(choices[kind]).format(*operands), kind)
 
 
+def use_positions(draft: Draft, x: str) -> str:
+    """Values that come from sizes and indices, and not from memory."""
+    dim = draft.dim(x)
+    places = f"torch.arange({x}.shape[{dim}], device={x}.device)"
+    places += f".view({[-1] + [1] * (draft[x].ndim - 1 - dim)})"
+    texts = [
+        f"{x} + {places} % 5",
+        f"{x}.masked_fill({places} >= {x}.shape[{dim}] // 2, 1)",
+        f"{x}.index_select({dim}, {places}.flatten() // 2)",
+        f"{x} - {x}.shape[{dim}] % 7",
+        f"torch.ones_like({x})",
+    ]
+    return draft.add(draft.rng.choice(texts))
+
+
+def divide(draft: Draft, x: str) -> str:
+    """An element that is masked off may hold a zero divisor, which must not be reported."""
+    divisors = draft.indices(f"{x}.shape", "0", "divisors")
+    return draft.add(f"{x} {draft.rng.choice(['//', '%'])} {divisors}", Kind.JUMPS)
+
+
 def cast(draft: Draft, x: str) -> str:
     # A float that an integer dtype cannot hold has no defined result.
     integers = (torch.int64, torch.int32, torch.bool) if draft[x].is_floating_point() else OTHERS
@@ -137,7 +158,8 @@ def reduce_both_ways(draft: Draft, x: str) -> str:
 def normalise(draft: Draft, x: str) -> str:
     x = draft.as_float(x)
     dim, rank, dtype = draft.dim(x), draft[x].ndim, draft[x].dtype
-    choice = draft.rng.choice(["softmax", "log_softmax", "logsumexp", "layer", "rms", "group"])
+    norms = ["layer", "rms", "group", "batch"]
+    choice = draft.rng.choice(["softmax", "log_softmax", "logsumexp", "loss", *norms])
     if choice in ("layer", "rms"):
         shape = f"{x}.shape[{max(dim, rank - 2)}:]"
         weights = [draft.argument(shape, dtype) for _ in range(1 + (choice == "layer"))]
@@ -146,6 +168,13 @@ def normalise(draft: Draft, x: str) -> str:
         groups = draft.rng.choice([k for k in (1, 2, 3, 4) if draft[x].shape[1 % rank] % k == 0])
         weight, bias = (draft.argument(f"{x}.shape[1:2]", dtype) for _ in range(2))
         text = f"F.group_norm({x}.contiguous(), {groups}, {weight}, {bias}, 1e-3)"
+    elif choice == "batch":
+        weight = draft.argument(f"{x}.shape[1:2]", dtype)
+        text = f"F.batch_norm({x}.contiguous(), None, None, {weight}, training=True, eps=1e-3)"
+    elif choice == "loss":
+        classes = draft.indices(f"{x}.shape[:1] + {x}.shape[2:]", f"{x}.shape[1]")
+        reduction = draft.rng.choice(["none", "sum"])
+        text = f"F.cross_entropy({x}, {classes}, ignore_index=1, reduction={reduction!r})"
     else:
         text = f"{x}.{choice}({dim})"
     return draft.add(text, Kind.ROUNDS)
@@ -198,8 +227,10 @@ def scatter(draft: Draft, x: str, suffix: str = "") -> str:
     return draft.add(text, Kind.ACCUMULATES if adds else Kind.PLAIN)
 
 
-def multiply(draft: Draft, x: str) -> str:
-    """A library call, which kernels must feed and wait for."""
+def call_library(draft: Draft, x: str) -> str:
+    """Kernels must feed it, wait for it, and may then write over its result."""
+    if draft.rng.random() < 0.4:
+        return draft.add(f"{x}.sort(dim={draft.dim(x)}, stable=True)[0]", Kind.KINKS)
     x = draft.as_float(x)
     other = draft.argument(f"[{x}.shape[-1], {draft.rng.choice([1, 4, 7])}]", draft[x].dtype)
     return draft.add(f"{x} @ {other}", Kind.ACCUMULATES)
@@ -217,7 +248,9 @@ def mutate(draft: Draft, x: str) -> str:
     if method == "constant":
         return draft.add(f"{x}.{rng.choice(['zero_()', 'fill_(1)', 'mul_(2)', 'neg_()'])}")
     source = draft.like(x)
-    if draft[x].ndim and rng.random() < 0.4:
+    if rng.random() < 0.3:
+        source = draft.add(rng.choice([centre, unary, binary, scan])(draft, x) + ".clone()")
+    elif draft[x].ndim and rng.random() < 0.4:
         # Reads of the old contents, at other places than are being written.
         dim = draft.dim(x)
         reads = [f"flip({dim})", f"roll(1, {dim})", f"narrow({dim}, 0, 1).clone()"]
@@ -236,6 +269,8 @@ WEIGHTS: dict[Move, float] = {
     replace_slice: 1,
     unary: 6,
     binary: 10,
+    use_positions: 2,
+    divide: 1,
     cast: 2,
     reduce: 6,
     centre: 4,
@@ -244,6 +279,6 @@ WEIGHTS: dict[Move, float] = {
     scan: 2,
     gather: 3,
     scatter: 2,
-    multiply: 0.5,
+    call_library: 1.5,
     mutate: 5,
 }

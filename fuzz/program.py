@@ -37,6 +37,11 @@ class Feed:
     bound: str = "0"
     """For indices, the size of the dim that they index."""
 
+    @property
+    def is_data(self) -> bool:
+        """Whether any values would do, unlike indices and divisors."""
+        return self.values in ("whole", "normal", "special")
+
 
 @dataclass(frozen=True)
 class Step:

@@ -60,7 +60,7 @@ class Rehearsal:
         source = argument_source(step.feed, like.shape, like.dtype, bound)
         value: Tensor = self._evaluate(source)
         self.arguments[step.name] = source
-        if "indices" in step.feed.values or _overlaps_itself(value):
+        if not step.feed.is_data or _overlaps_itself(value):
             self._read_only.add(_memory(value))
         return value
 

@@ -20,7 +20,7 @@ _context.set_forkserver_preload(["torch"])
 class Sandbox:
     def __init__(self, patience: float) -> None:
         """`patience` is the most seconds that one call may take."""
-        self._patience = patience
+        self.patience = patience
         self._worker: tuple[BaseProcess, Connection] | None = None
 
     def call(self, function: Callable[..., T], *arguments: object) -> T:
@@ -33,13 +33,13 @@ class Sandbox:
         process, pipe = self._worker
         try:
             pipe.send((function, arguments))
-            reply = pipe.recv() if pipe.poll(self._patience) else None
+            reply = pipe.recv() if pipe.poll(self.patience) else None
         except (EOFError, ConnectionError):
             self.close()
             raise ChildProcessError(f"the process ended with status {process.exitcode}") from None
         if reply is None:
             self.close()
-            raise TimeoutError(f"no result after {self._patience:g} s")
+            raise TimeoutError(f"no result after {self.patience:g} s")
         result: T = reply[0]
         if reply[1] is not None:
             raise reply[1]

@@ -59,7 +59,7 @@ def _fewer_steps(program: Program) -> Iterator[Program]:
 def _plainer(program: Program) -> Iterator[Program]:
     for step in program.live_steps(with_shapes=False):
         if step.feed:
-            values = step.feed.values if "indices" in step.feed.values else "whole"
+            values = "whole" if step.feed.is_data else step.feed.values
             yield _with_step(program, replace(step, feed=replace(step.feed, layout="dense")))
             yield _with_step(program, replace(step, feed=replace(step.feed, values=values)))
 

@@ -1,0 +1,155 @@
+"""The fuzzer's seeded minute, and proof that it notices a faulty compiler."""
+
+import dataclasses
+import functools
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from fusewright import ops
+from fusewright.ops import combiners
+from fusewright.runtime import memory
+from fuzz.generator import generate
+from fuzz.judge import judge
+from fuzz.program import Feed, Kind, Program, Step
+from fuzz.rehearsal import Unfit
+from fuzz.sandbox import Sandbox
+from fuzz.script import script_of
+from fuzz.shrinking import shrink
+from fuzz.verdicts import Outcome
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("target", "count"),
+    [
+        ("cpu", 120),
+        pytest.param("host-sm90", 60, marks=pytest.mark.slow),
+        pytest.param("cuda", 60, marks=pytest.mark.gpu),
+    ],
+)
+def test_seeded_programs_agree_with_eager(target, count, tmp_path):
+    done = python("-m", "fuzz", "--target", target, "--count", str(count), "--out", tmp_path)
+    scripts = "\n".join(path.read_text() for path in tmp_path.iterdir())
+    assert done.returncode == 0, done.stdout + done.stderr + scripts
+    passed = int(done.stdout.partition(f"{count} programs on {target}: ")[2].split()[0])
+    assert passed >= 0.9 * count, "too many programs were set aside"
+
+
+def overwrite_what_is_still_read(monkeypatch):
+    def can_overwrite(self, buffer, victim):
+        return buffer in self._first_store and self._footprint(buffer) == self._footprint(victim)
+
+    monkeypatch.setattr(memory._Planner, "_can_overwrite", can_overwrite)
+
+
+def start_a_maximum_at_zero(monkeypatch):
+    faulty = dataclasses.replace(combiners.MAX, identity=lambda _: (0,))
+    monkeypatch.setitem(combiners.BY_NAME, "max", faulty)
+
+
+def forget_the_step_of_a_slice(monkeypatch):
+    def source(self, index, _):
+        moves = zip(self.starts, index, self.steps, strict=True)
+        return tuple(start + i * min(step, 1) for start, i, step in moves)
+
+    monkeypatch.setattr(ops.Slice, "source", source)
+
+
+def is_wrong(program):
+    try:
+        return judge(script_of(program), "cpu").outcome is Outcome.WRONG
+    except Unfit:
+        return False
+
+
+@functools.cache
+def quickest_first():
+    static = [p for p in map(generate, range(250)) if not (p.dynamic or p.dynamo)]
+    return sorted(static, key=lambda program: len(program.steps))
+
+
+def first_wrong_program(word):
+    """To save time, only programs that hold `word` are tried."""
+    for program in quickest_first():
+        if any(word in step.text for step in program.steps) and is_wrong(program):
+            return program
+    pytest.fail("the fault went unnoticed")
+
+
+@pytest.mark.parametrize(
+    ("plant", "word"),
+    [
+        (overwrite_what_is_still_read, "copy_("),
+        (start_a_maximum_at_zero, "amax"),
+        (forget_the_step_of_a_slice, "::2"),
+    ],
+)
+def test_a_planted_fault_is_caught(plant, word, monkeypatch):
+    with monkeypatch.context() as patch:
+        plant(patch)
+        program = first_wrong_program(word)
+    assert judge(script_of(program), "cpu").outcome is Outcome.PASSED
+
+
+def test_a_failure_shrinks_to_a_small_script_that_runs_alone(monkeypatch, tmp_path):
+    forget_the_step_of_a_slice(monkeypatch)
+    program = first_wrong_program("::2")
+    small = shrink(program, is_wrong, 300)
+    assert is_wrong(small)
+    assert sum(not step.feed for step in small.live_steps(with_shapes=False)) <= 2
+    script = {"__name__": "__main__"}
+    with pytest.raises(AssertionError, match="not (close|equal)"):
+        exec(script_of(small), script)
+    monkeypatch.undo()
+    exec(script_of(small), script)
+
+
+@pytest.mark.slow
+def test_a_seed_always_gives_the_same_script():
+    code = "from fuzz.generator import *; print([script_of(generate(s)) for s in range(20)])"
+    assert python("-c", code).stdout.strip() == str([script_of(generate(s)) for s in range(20)])
+
+
+@pytest.mark.parametrize(
+    ("text", "kind", "backward"),
+    [
+        ("v1.argmax()", Kind.PLAIN, False),
+        ("v1.floor()", Kind.JUMPS, False),
+        ("v1.relu()", Kind.KINKS, True),
+    ],
+)
+def test_no_jump_may_follow_a_rounded_value(text, kind, backward):
+    def program(before):
+        x = Step("v0", "torch.empty(N)", feed=Feed("whole", "dense", 0))
+        steps = (x, Step("v1", before), Step("v2", text, kind))
+        return Program(steps, ("v2",), ((40,),), backward=backward)
+
+    assert text in script_of(program("v0 * 3"))
+    with pytest.raises(Unfit, match="a jump after rounding"):
+        script_of(program("v0 / 3"))
+
+
+def test_a_sandbox_outlives_a_crash_and_a_hang():
+    sandbox = Sandbox(patience=120)
+    try:
+        first = sandbox.call(os.getpid)
+        with pytest.raises(ChildProcessError, match="status -9"):
+            sandbox.call(os.kill, first, signal.SIGKILL)
+        sandbox.patience = 0.1
+        with pytest.raises(TimeoutError):
+            sandbox.call(time.sleep, 60)
+        sandbox.patience = 120
+        assert sandbox.call(os.getpid) != first
+    finally:
+        sandbox.close()
