@@ -1,6 +1,7 @@
 """Calls for the lowered ops that no OpInfo sample reaches."""
 
 import torch
+import torch._inductor.inductor_prims  # Defines `prims::fma`.
 
 import fusewright.aten.random  # noqa: F401  Defines `fusewright::uniform`.
 
@@ -57,6 +58,7 @@ def _for_any_dtype(x, tensor):
         (aten.xlogy.Scalar_Other, x, 2),
         (aten.xlogy.Scalar_Self, 2, x),
         (torch.ops.fusewright.uniform.default, [5, 7], index[0, 0], 1),
+        (torch.ops.prims.fma.default, x, tensor(4, 6), tensor(4, 6)),
         (torch.ops.prims.convert_element_type.default, x, torch.float16),
     ]
 

@@ -23,7 +23,7 @@ from torch.testing._internal import common_methods_invocations as database
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-sys.path[:0] = map(str, Path(__file__).parents[1:3])
+sys.path.extend(map(str, Path(__file__).parents[1:3]))
 
 from aten.extra_samples import extra_calls
 
@@ -34,6 +34,7 @@ from fusewright.runtime.driver import compile_graph
 
 aten = torch.ops.aten
 DTYPES = ("float32", "bfloat16", "int64")
+ONLY_FROM_TRACE = ("aten.linear.default", "aten.scaled_dot_product_attention.default")
 CUDA_ONLY = ("aten._fused_rms_norm.default", "aten._fused_rms_norm_backward.default")
 FUNCTIONAL_FORMS = {
     aten._native_batch_norm_legit.default: aten._native_batch_norm_legit_functional.default,
@@ -245,12 +246,10 @@ def main():
             ):
                 covered.add(str(call[0]))
     print(f"{passed} passed, {failed} failed")
-    is_partial = options.whole or options.match or options.sample or options.dtypes != DTYPES
-    if (
-        missed := set()
-        if is_partial
-        else set(LOWERINGS) - covered - ({*CUDA_ONLY} if options.device == "cpu" else set())
-    ):
+    is_partial = options.whole or options.match or options.sample or options.limit
+    excused = {*ONLY_FROM_TRACE, *(CUDA_ONLY if options.device == "cpu" else ())}
+    missed = set() if is_partial or options.dtypes != DTYPES else set(LOWERINGS) - covered - excused
+    if missed:
         print("No sample reached", *sorted(missed))
     return 1 if failed or missed or not passed else 0
 

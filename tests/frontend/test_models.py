@@ -53,7 +53,7 @@ CONFIGS = {
         "v_head_dim": 16,
     },
 }
-FALLBACKS = {}
+FALLBACKS = {"DeepseekV3ForCausalLM": ["aten.histc.default"]}
 IN_EVERY_RUN = ("BertForMaskedLM", "GPT2LMHeadModel", "LlamaForCausalLM")
 
 

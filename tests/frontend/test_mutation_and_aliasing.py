@@ -166,6 +166,15 @@ def test_arguments_that_overlap(device):
         check(shift, *pair, fallbacks=["aten.as_strided_scatter.default"])
 
 
+def test_an_op_that_reads_offsets_sees_a_copy_where_eager_has_one(device):
+    def program(x):
+        patched = torch.as_strided_scatter(x[3:].clone(), x[:2], (2,), (3,), 1)
+        return patched, torch.view_as_complex(x[1:9].clone().view(4, 2)).abs()
+
+    x = normal(12, device=device)
+    torch.testing.assert_close(compiled(program)[0](x), program(x))
+
+
 def test_a_literal_is_new_in_every_call():
     ours, _ = compiled(lambda x: (torch.tensor([1.0, 2.0]), x + 1))
     ours(torch.ones(2))[0].zero_()

@@ -61,6 +61,15 @@ def test_cross_entropy_saves_only_its_16_bit_logits(device):
     assert logits.nbytes <= saved < logits.nbytes * 1.1
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_gradient_of_cross_entropy_needs_no_reduction(dtype, device):
+    target = torch.tensor([3, -100, 9, 0], device=device)
+    logits = normal(4, 300, device=device, dtype=dtype)
+    report = check_gradients(lambda x: F.cross_entropy(x, target), logits)
+    assert "reduce" not in report.kernels[-1].ops
+    assert "approximate_exp" in report.kernels[-1].ops
+
+
 def test_a_chain_of_pointwise_ops_is_recomputed(device):
     x = normal(64, 64, device=device).requires_grad_()
     assert saved_bytes(lambda x: F.silu(x.cos().t()).tanh().exp().sum(), x) == x.nbytes
@@ -211,7 +220,7 @@ def test_optimiser_steps(make, device):
         step()
     torch.testing.assert_close(mine, theirs)
     assert not report.fallbacks
-    assert 0 < len(report.kernels) <= 4
+    assert 0 < len(report.kernels) <= 4, report
 
 
 def test_clipping_gradients(device):

@@ -16,10 +16,12 @@ from fusewright import ops
 from fusewright.aten import library, storage, torch_private
 from fusewright.aten.builder import Builder
 from fusewright.aten.calls import call_pytorch, laid_out
+from fusewright.aten.gradients import with_pytorch_gradient
 from fusewright.aten.lowering import Call, Unsupported
 from fusewright.aten.lowerings import LOWERINGS
 from fusewright.aten.lowerings.random import is_key_draw
 from fusewright.aten.operands import as_tensor, resized
+from fusewright.aten.sizes import Sizes
 from fusewright.aten.sources import name_of, source_of
 from fusewright.errors import CompilerError, GraphError, InputError
 from fusewright.ir import dtypes
@@ -35,6 +37,7 @@ class Imported:
     """The other results, such as the None of an unused gradient, by their position."""
     values: dict[fx.Node, Any]
     """What each FX node became, so that the import can be checked node by node."""
+    sizes: Sizes
 
     def results(self, outputs: list[Any]) -> list[Any]:
         """The FX graph's results, made in place from the outputs of `graph`."""
@@ -71,6 +74,10 @@ class _Importer:
         self.mutations: dict[Value, Value] = {}
         tensors = [(i, n) for i, n in enumerate(self.returned) if _is_tensor(n)]
         self.roots = {storage.root_of(node) for _, node in tensors}
+        """Nodes that must have memory of their own, as they have in eager."""
+        for node in self.nodes:
+            if library.sees_storage(node) and not _updates_input(node):
+                self.roots.update(map(storage.root_of, filter(_is_tensor, node.all_input_nodes)))
         saved = {
             storage.root_of(n) for i, n in tensors if saved_from is not None and i >= saved_from
         }
@@ -93,7 +100,7 @@ class _Importer:
             tuple(self.builder.effects),
         )
         constants = {i: x for i, x in enumerate(results) if not isinstance(x, Value)}
-        return Imported(graph, constants, self.values)
+        return Imported(graph, constants, self.values, self.builder.sizes)
 
     def argument(self, node: fx.Node) -> Value:
         example = node.meta.get("val")
@@ -167,14 +174,16 @@ class _Importer:
             list(_flatten([arguments, list(keywords.values())])),
             lowering.takes_host_numbers,
         )
-        results = lowering.function(Call(node, types, self.builder), *arguments, **keywords)
+        call = Call(node, types, self.builder)
+        results = lowering.function(call, *arguments, **keywords)
         if examples is not example:
-            return _conform(results, present[0])
+            result = _conform(results, present[0])
+            return with_pytorch_gradient(call, result, *arguments, **keywords)
         pairs = zip(results, types, strict=True)
         return [None if x is None or like is None else _conform(x, like) for x, like in pairs]
 
     def placed(self, node: fx.Node, value: Any) -> Any:
-        """Give memory to a tensor that is returned, or whose views are, before they are taken."""
+        """Give a root its memory before views of it are taken."""
         if node not in self.roots or node.op == "get_attr":
             return value
         private = node not in self.updates

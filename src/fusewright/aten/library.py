@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 import torch
 from torch import fx
 
 from fusewright.aten import storage, torch_private
+from fusewright.aten.sources import name_of
 
 LIBRARY_FAMILIES: dict[str, tuple[str, ...]] = {
     "Matrix products": (
@@ -38,6 +42,8 @@ LIBRARY_FAMILIES: dict[str, tuple[str, ...]] = {
 
 _LIBRARY_OPS = frozenset(name for names in LIBRARY_FAMILIES.values() for name in names)
 
+_BY_OFFSET = ("as_strided_scatter", "view_as_complex")
+
 CHECKED_WHILE_TRACING = frozenset(
     {
         "aten._assert_tensor_metadata.default",
@@ -59,19 +65,44 @@ def belongs_in_library(node: fx.Node) -> bool:
     return str(target).split(".")[1] in _LIBRARY_OPS
 
 
-def draws_random_numbers(node: fx.Node) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+def sees_storage(node: fx.Node) -> bool:
+    """Whether the op can tell where in their memory its operands lie."""
+    name = name_of(node)
+    if isinstance(node.target, torch_private.OpOverload) and name.startswith(("aten.", "prims.")):
+        return torch_private.writes_arguments(node.target) or any(
+            part in name for part in _BY_OFFSET
+        )
+    return torch_private.is_higher_order(node.target)
+
+
+def draws_random_numbers(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Attention is tagged as random, but is so only with dropout."""
+    is_tagged = torch.Tag.nondeterministic_seeded in operator.tags
+    return is_tagged and torch_private.argument_named(operator, "dropout_p", args, kwargs) != 0
+
+
+def _communicates(node: fx.Node) -> bool:
+    return "c10d" in getattr(node.target, "namespace", "")
 
 
 def has_effects(node: fx.Node) -> bool:
     """Whether the call must run once and in order, whatever becomes of its results."""
     target = node.target
-    if isinstance(target, torch_private.OpOverload):
-        returns_nothing = node.meta.get("val") is None
-        return returns_nothing or torch_private.writes_arguments(target) or node.is_impure()
-    return torch_private.is_higher_order(target)
+    if not isinstance(target, torch_private.OpOverload):
+        return torch_private.is_higher_order(target)
+    return (
+        node.meta.get("val") is None
+        or torch_private.writes_arguments(target)
+        or draws_random_numbers(target, node.args, node.kwargs)
+        or _communicates(node)
+        or node.is_impure(impure_random=False)
+    )
 
 
 def may_alias(node: fx.Node) -> bool:
-    """Whether a result can share memory with an operand. A higher-order op promises nothing."""
-    return storage.viewed(node) is not None or torch_private.is_higher_order(node.target)
+    """Whether a result can share memory with an operand.
+
+    A higher-order op promises nothing, and a collective reads its operand until it is waited for.
+    """
+    is_view = storage.viewed(node) is not None
+    return is_view or _communicates(node) or torch_private.is_higher_order(node.target)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fusewright.aten import torch_private
+from fusewright.aten import library
 from fusewright.aten.lowerings.random import is_key_draw
 from fusewright.aten.sources import name_of
 
@@ -39,7 +39,7 @@ def settle_library_draws(forward: fx.GraphModule, backward: fx.GraphModule) -> N
         save = state.args[0]
         (result,) = (user for user in save.users if user is not state)
         draw, *arguments = save.args
-        if torch_private.argument_named(draw, "dropout_p", arguments, save.kwargs) != 0:
+        if library.draws_random_numbers(draw, arguments, save.kwargs):
             save.meta = result.meta | {"val": (state.meta["val"], result.meta["val"])}
             replay.meta = dict(result.meta)
             continue

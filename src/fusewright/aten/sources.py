@@ -27,6 +27,11 @@ def name_of(node: fx.Node) -> str:
     return getattr(node.target, "__name__", text) if text.startswith("<") else text
 
 
+def expanded_from(node: fx.Node) -> str:
+    """The op that a decomposition turned into this node, or else the node's own."""
+    return str(node.meta.get("original_aten") or name_of(node))
+
+
 @lru_cache(maxsize=1024)
 def _innermost_frame(stack_trace: str) -> tuple[str, int]:
     frames = _FRAME.findall(stack_trace)

@@ -159,12 +159,6 @@ def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
         torch._foreach_copy_(targets, sources)
 
 
-def stock_decompositions(operators: Sequence[OpOverload]) -> dict[Any, Callable[..., Any]]:
-    from torch._decomp import get_decompositions
-
-    return get_decompositions(operators)
-
-
 @contextlib.contextmanager
 def real_tensors() -> Iterator[None]:
     """Suspend fake tensors and tracing."""

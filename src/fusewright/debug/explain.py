@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import io
+import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from fusewright import ops
+from fusewright.debug.communication import CollectiveReport, collective_report, is_wait
+from fusewright.debug.page import Run, render
+from fusewright.export.atomic import write_text
 from fusewright.ir.graph import HOST, Node, Source
-from fusewright.runtime.plan import Description, KernelDescription
+from fusewright.ops.binding import solve
+from fusewright.runtime.plan import Description, KernelDescription, Plan
 
 _TABLE_WIDTH = 110
 
@@ -47,6 +52,20 @@ class Report:
     """Work that belongs in a library, such as matrix products."""
     fallbacks: list[CallReport] = field(default_factory=list)
     """Work that a kernel could do, but that PyTorch runs."""
+    collectives: list[CollectiveReport] = field(default_factory=list)
+    runs: dict[Plan, Run] = field(default_factory=dict, repr=False, compare=False)
+    """The first run of each plan, whose arguments are kept so that `save` can time it."""
+
+    def observe(self, plan: Plan, arguments: Sequence[Any]) -> None:
+        """Append a run that is about to start. Its arguments need not pass the plan's guards."""
+        given = dict(zip(plan.graph.inputs, arguments, strict=True))
+        self.add(plan.describe_sizes(solve([value.node for value in given], given)))
+        if plan not in self.runs:
+            self.runs[plan] = Run.of(plan, arguments)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Time each kernel, and write one self-contained HTML page."""
+        write_text(path, render(list(self.runs.values())))
 
     def add(self, description: Description) -> None:
         """Append one run of a plan."""
@@ -54,6 +73,10 @@ class Report:
         for node in description.calls:
             if all(value.device == HOST for value in (*node.operands, *node.results)):
                 continue  # Arithmetic on Python numbers.
+            collective = collective_report(node, description.sizes)
+            if collective or is_wait(node):
+                self.collectives += [collective] if collective else []
+                continue
             reason = _fallback_reason(node)
             calls = self.library_calls if reason is None else self.fallbacks
             calls.append(CallReport(node.op.name, reason or "it belongs in a library", node.source))
@@ -66,6 +89,7 @@ class Report:
         )
         libraries = Counter((call.op,) for call in self.library_calls)
         fallbacks = Counter((c.op, c.reason, _places([c.location])) for c in self.fallbacks)
+        collectives = Counter((c.op, f"{c.bytes:,}") for c in self.collectives)
         text = io.StringIO()
         console = Console(
             file=text,
@@ -83,6 +107,7 @@ class Report:
             (("Kernel", "Bytes", "From"), kernels),
             (("Library call",), libraries),
             (("Fallback", "Reason", "From"), fallbacks),
+            (("Collective", "Bytes"), collectives),
         ):
             if rows:
                 console.print(_table(headings, [(f"{n}", *row) for row, n in rows.items()]))

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from fusewright.aten import recomputation, torch_private
-from fusewright.aten.decompositions import decompositions
+from fusewright.aten.decompositions import decompositions, shorten_cross_entropy
 from fusewright.frontend.compiled import Boxed, CompiledGraph, Observer
 from fusewright.frontend.settings import Settings, settings_for
 
@@ -81,10 +81,15 @@ def compile_module(
         forward=forward,
         backward=backward,
         decompositions=decompositions(training=training, fuse_random=settings.fuse_random),
-        before_split=recomputation.keep_keys,
+        before_split=_prepare_joint,
         after_split=recomputation.settle_library_draws,
     )
     return unwrapped[0] if unwrapped else wrapped
+
+
+def _prepare_joint(joint: fx.GraphModule) -> None:
+    shorten_cross_entropy(joint)
+    recomputation.keep_keys(joint)
 
 
 def _is_plain(argument: object) -> bool:

@@ -14,11 +14,8 @@ from fusewright.aten import torch_private
 from fusewright.debug.explain import Report
 from fusewright.errors import InputError
 from fusewright.frontend.backend import compile_module
+from fusewright.frontend.program import Program, subject_of
 from fusewright.frontend.settings import Settings
-from fusewright.ir.graph import Graph
-from fusewright.ir.symbolic import Symbol, evaluate
-from fusewright.ops.binding import bindings
-from fusewright.runtime.plan import Plan
 
 
 def explain(function: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Report:
@@ -30,6 +27,10 @@ def explain(function: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> R
     if not callable(function):
         raise InputError(f"explain: expected a function or a module, got {type(function).__name__}")
     report = Report()
+    if isinstance(function, Program):
+        subject = subject_of(function, inputs, keywords)
+        report.observe(subject.plan(), subject.arguments)
+        return report
     tensors = [x for x in torch_private.leaves((inputs, keywords)) if isinstance(x, Tensor)]
     tensors += function.buffers() if isinstance(function, nn.Module) else []
     with torch_private.without_recompile_limit(), _restoring(tensors):
@@ -40,12 +41,9 @@ def explain(function: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> R
 def reporting(function: Callable[..., Any], report: Report, **options: Any) -> Callable[..., Any]:
     """`function` compiled so that each run is added to `report`. Options are `torch.compile`'s."""
 
-    def observe(plan: Plan, arguments: Sequence[Any]) -> None:
-        report.add(plan.describe_sizes(_sizes(plan.graph, arguments)))
-
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         name = getattr(function, "__qualname__", type(function).__name__)
-        return compile_module(module, inputs, Settings(), observe, name)
+        return compile_module(module, inputs, Settings(), report.observe, name)
 
     def entry(*inputs: Any, **keywords: Any) -> Any:
         return function(*inputs, **keywords)
@@ -54,16 +52,6 @@ def reporting(function: Callable[..., Any], report: Report, **options: Any) -> C
     code = entry.__code__.replace()
     fresh = types.FunctionType(code, entry.__globals__, closure=entry.__closure__)
     return torch.compile(fresh, backend=backend, **options)
-
-
-def _sizes(graph: Graph, arguments: Sequence[Any]) -> dict[Symbol, int]:
-    """Dynamo has checked the arguments, some of which a plan's own guards would not take."""
-    given = dict(zip(graph.inputs, arguments, strict=True))
-    sizes: dict[Symbol, int] = {}
-    for binding in bindings([value.node for value in graph.inputs]):
-        measured = binding.measure.read(given[binding.measure.value])
-        sizes[binding.symbol] = (measured - evaluate(binding.offset, sizes)) // binding.scale
-    return sizes
 
 
 @contextlib.contextmanager

@@ -78,6 +78,28 @@ def threshold_backward(call: Call, grad: Value, x: Value, limit: float) -> Value
     return ops.where(ew.le(as_tensor(x, call.type), limit), 0, as_tensor(grad, call.type))
 
 
+@lowers("hardshrink")
+def hardshrink(call: Call, x: Value, width: float = 0.5) -> Value:
+    return ops.where(ew.le(ew.abs(x), width), 0, x)
+
+
+@lowers("softshrink")
+def softshrink(call: Call, x: Value, width: float = 0.5) -> Value:
+    x = ops.widen(x)
+    return ops.where(ew.le(ew.abs(x), width), x * 0, x - ew.sign(x) * width)
+
+
+@lowers("hardshrink_backward", "softshrink_backward")
+def shrink_backward(call: Call, grad: Value, x: Value, width: float) -> Value:
+    return ops.where(ew.le(ew.abs(as_tensor(x, call.type)), width), 0, as_tensor(grad, call.type))
+
+
+@lowers("_prelu_kernel_backward")
+def prelu_backward(call: Call, grad: Value, x: Value, slope: Value) -> tuple[Value, Value]:
+    grad, x, slope = _wide(call, grad, x, slope)
+    return ops.where(ew.gt(x, 0), grad, grad * slope), ops.where(ew.gt(x, 0), 0, grad * x)
+
+
 @lowers("hardtanh")
 def hardtanh(call: Call, x: Value, low: float = -1, high: float = 1) -> Value:
     return clamp(call, x, low, high)

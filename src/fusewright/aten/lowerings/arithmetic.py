@@ -11,6 +11,7 @@ import torch
 from fusewright import ops
 from fusewright.aten.lowering import Call, Unsupported, lowers
 from fusewright.aten.operands import as_tensor, common_dtype, promote
+from fusewright.aten.sources import expanded_from
 from fusewright.ir import dtypes
 from fusewright.ir.graph import HOST, Operand, Value
 from fusewright.ops import elementwise as ew
@@ -80,7 +81,7 @@ pointwise("fmin", wide=False)(lambda a, b: ops.where(ew.isnan(b) | ew.lt(a, b), 
 def exp(call: Call, x: Value) -> Value:
     (x,) = promote([x], call.type, wide=False)
     # A softmax that was expanded for training keeps the cheap form that a whole one has.
-    in_softmax = "softmax" in str(call.node.meta.get("original_aten"))
+    in_softmax = "softmax" in expanded_from(call.node)
     return ew.approximate_exp(x) if in_softmax else ew.exp(x)
 
 
@@ -93,6 +94,9 @@ def nextafter(call: Call, a: Value, b: Value) -> Value:
 
 def multiply_add(a: Value, b: Value, c: Value) -> Value:
     return ew.fma(a, b, c) if a.dtype in dtypes.FLOATS else a * b + c
+
+
+pointwise("prims::fma")(multiply_add)  # Dynamo writes in-place `addcmul_` and its like with this.
 
 
 @lowers(*_overloads("add"), host_numbers=True)
@@ -189,6 +193,21 @@ def _xlogy(x: Value, y: Value) -> Value:
 def _logaddexp(a: Value, b: Value) -> Value:
     general = ew.maximum(a, b) + ew.log1p(ew.exp(-ew.abs(a - b)))
     return ops.where(ew.isinf(a) & ew.eq(a, b), a, general)
+
+
+@lowers("logit")
+def logit(call: Call, x: Value, margin: float | None = None) -> Value:
+    (x,) = promote([x], call.type, wide=True)
+    if margin is not None and margin >= 0:
+        x = ops.where(ew.lt(x, margin), margin, ew.minimum(x, 1 - margin))
+    return ew.log(x / (1 - x))
+
+
+@lowers("logit_backward")
+def logit_backward(call: Call, grad: Value, x: Value, margin: float | None = None) -> Value:
+    grad, x = promote([grad, x], call.type, wide=True)
+    low, outside = (0, math.nan) if margin is None or margin < 0 else (margin, 0)
+    return ops.where(ew.lt(x, low) | ew.gt(x, 1 - low), outside, grad / (x * (1 - x)))
 
 
 @lowers("nan_to_num")

@@ -251,10 +251,15 @@ def batch_norm_backward(
     x, dims = ops.widen(x), _outside_channels(x)
     if not training:
         mean, scale = running_mean, ew.rsqrt(ops.cast(running_variance, x.dtype) + eps)
-    grad, scale = as_tensor(grad, x.type), _per_channel(scale, x)
-    unit = (x - _per_channel(mean, x)) * scale
-    grad_weight, grad_bias = ops.reduce("sum", grad * unit, dims), ops.reduce("sum", grad, dims)
+    grad, scale, centred = (
+        as_tensor(grad, x.type),
+        ops.cast(scale, x.dtype),
+        x - _per_channel(mean, x),
+    )
+    grad_weight = ops.reduce("sum", grad * centred, dims) * scale
+    grad_bias, count = ops.reduce("sum", grad, dims), count_of(x, dims)
     if training:
-        drift, stretch = (_per_channel(a / count_of(x, dims), x) for a in (grad_bias, grad_weight))
-        grad = ew.fma(-unit, stretch, grad - drift)
-    return _wanted([_affine(grad * scale, weight, None), grad_weight, grad_bias], mask)
+        stretch = _per_channel(grad_weight * scale / count, x)
+        grad = ew.fma(-centred, stretch, grad - _per_channel(grad_bias / count, x))
+    gain = ops.scale_and_shift(scale, _like(weight, scale), None)
+    return _wanted([grad * _per_channel(gain, x), grad_weight, grad_bias], mask)

@@ -108,3 +108,8 @@ def diagonal_scatter(
 @lowers("diagonal_backward")
 def diagonal_backward(call: Call, grad: Value, _: Any, *diagonal: int) -> Value:
     return diagonal_scatter(call, as_tensor(0, call.type), grad, *diagonal)
+
+
+@lowers("diag_embed")
+def diag_embed(call: Call, x: Value, offset: int = 0, first: int = -2, second: int = -1) -> Value:
+    return diagonal_scatter(call, as_tensor(0, call.type), x, offset, first, second)
