@@ -9,26 +9,50 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fusewright.debug.subject import Divergence as Divergence
     from fusewright.errors import CompilerError as CompilerError
+    from fusewright.errors import DivergenceError as DivergenceError
+    from fusewright.errors import ExportError as ExportError
+    from fusewright.errors import FormatError as FormatError
     from fusewright.errors import FusewrightError as FusewrightError
+    from fusewright.errors import GradientError as GradientError
     from fusewright.errors import GraphError as GraphError
     from fusewright.errors import InputError as InputError
     from fusewright.errors import ScheduleError as ScheduleError
+    from fusewright.errors import ShardingError as ShardingError
+    from fusewright.errors import TraceError as TraceError
+    from fusewright.frontend.bisect import bisect as bisect
     from fusewright.frontend.explain import explain as explain
+    from fusewright.frontend.program import Program as Program
+    from fusewright.frontend.program import load as load
+    from fusewright.frontend.trace import trace as trace
     from fusewright.nvfuser import DataType as DataType
     from fusewright.nvfuser import FusionDefinition as FusionDefinition
+    from fusewright.passes.overrides import override as override
 
 __version__ = "0.1.0"
 
 _HOMES = {
     "CompilerError": "errors",
     "DataType": "nvfuser",
+    "Divergence": "debug.subject",
+    "DivergenceError": "errors",
+    "ExportError": "errors",
+    "FormatError": "errors",
     "FusewrightError": "errors",
     "FusionDefinition": "nvfuser",
+    "GradientError": "errors",
     "GraphError": "errors",
     "InputError": "errors",
+    "Program": "frontend.program",
     "ScheduleError": "errors",
+    "ShardingError": "errors",
+    "TraceError": "errors",
+    "bisect": "frontend.bisect",
     "explain": "frontend.explain",
+    "load": "frontend.program",
+    "override": "passes.overrides",
+    "trace": "frontend.trace",
 }
 """The module that defines each public name."""
 

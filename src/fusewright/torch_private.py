@@ -92,3 +92,15 @@ def register_mapping(kind: type[dict[str, Any]]) -> None:
         lambda mapping: (list(mapping.values()), list(mapping)),
         lambda values, keys: kind(zip(keys, values, strict=True)),
     )
+
+
+def keep_device_busy(cycles: int) -> None:
+    """Spin on the current CUDA stream, where this release can."""
+    getattr(torch.cuda, "_sleep", lambda _: None)(cycles)
+
+
+def faking() -> Any:
+    """A context in which new tensors have no memory."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode()

@@ -18,9 +18,12 @@ from fusewright.nvfuser.translation.inputs import forced_device
 
 
 def run_script(
-    script: Path, device: str | None = None, arguments: Sequence[str] = ()
+    script: Path,
+    device: str | None = None,
+    arguments: Sequence[str] = (),
+    run_name: str = "__main__",
 ) -> dict[str, Any]:
-    """Run `script` as `__main__`, and return its variables.
+    """Run `script`, as `__main__` unless told otherwise, and return its variables.
 
     Given `device`, the tensors and fusions that the script puts on a GPU go there instead.
     """
@@ -32,7 +35,7 @@ def run_script(
     sys.argv, sys.path = [str(script), *arguments], [str(script.resolve().parent), *sys.path]
     try:
         with moved:
-            return runpy.run_path(str(script), run_name="__main__")
+            return runpy.run_path(str(script), run_name=run_name)
     finally:
         sys.argv, sys.path = saved
 

@@ -12,14 +12,18 @@ from torch import fx
 
 from fusewright.aten import torch_private
 from fusewright.aten.importer import import_graph
+from fusewright.debug.check import check_if_asked
+from fusewright.debug.subject import Recording
 from fusewright.errors import CompilerError, InputError
 from fusewright.frontend.cuda_graphs import replayer_for
 from fusewright.frontend.repro import write_repro
 from fusewright.frontend.settings import Settings
 from fusewright.ir.graph import Graph
 from fusewright.ops import LibraryCall
+from fusewright.passes.overrides import HANDLERS
 from fusewright.runtime.driver import compile_graph
 from fusewright.runtime.plan import Plan
+from fusewright.runtime.routes import Routes
 
 logger = logging.getLogger("fusewright")
 
@@ -95,14 +99,19 @@ class CompiledGraph:
         if self._settings.cuda_graphs:
             returned = imported.outputs_before(self._saved_from)
             replayer = replayer_for(plan, self._name, self._static_inputs, returned)
-        run = replayer or plan.run_boxed
-        if observer is None and not imported.constants:
-            return run
+        run, routes = replayer or plan.run_boxed, Routes(imported.graph, plan)
+        recording, checked = Recording(self._module, imported), set[Plan]()
+        constants = imported.constants
 
         def call(arguments: list[Any]) -> list[Any]:
+            chosen = routes.current() if HANDLERS else plan
+            if chosen not in checked:
+                check_if_asked(imported.graph, recording, chosen, arguments)
+                checked.add(chosen)
             if observer is not None:
-                observer(plan, arguments)
-            return imported.results(run(arguments))
+                observer(chosen, arguments)
+            outputs = run(arguments) if chosen is plan else chosen.run_boxed(arguments)
+            return imported.results(outputs) if constants else outputs
 
         return call
 

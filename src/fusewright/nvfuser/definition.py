@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from torch import Tensor
 
@@ -27,6 +27,10 @@ from fusewright.nvfuser.repro import repro_script
 from fusewright.nvfuser.schedule.parameters import HeuristicParams
 from fusewright.nvfuser.signatures import checked
 from fusewright.nvfuser.translation.inputs import Device
+from fusewright.passes.overrides import HANDLERS
+
+if TYPE_CHECKING:
+    from fusewright.frontend.program import Program
 
 _profilers = profiler.active
 
@@ -161,6 +165,7 @@ class FusionDefinition(LegacyMethods):
             and not (
                 save_repro_inputs or _enable_options or _disable_options or legacy or _profilers
             )
+            and not HANDLERS
         ):
             try:
                 results = executor.latest(*inputs)
@@ -231,6 +236,16 @@ class FusionDefinition(LegacyMethods):
         tolerances = validation.get_val_tolerances(self.fusion, inputs, device)
         validation.compare_outputs(outputs, expected, tolerances)
         return outputs
+
+    def program(self, inputs: Sequence[Any] | None = None, *, device: Device = None) -> Program:
+        """The definition as a `Program`, which takes the inputs one by one and returns a list.
+
+        It is made for inputs like these, or else for dense ones of any size.
+        """
+        from fusewright.nvfuser.program import program_of
+
+        self._define_from_method()
+        return program_of(self.fusion, inputs, device)
 
     def validate_definition(self) -> tuple[bool, str | None]:
         try:

@@ -16,6 +16,7 @@ from fusewright.nvfuser.schedule.classify import is_segment
 from fusewright.nvfuser.translation import specialize
 from fusewright.nvfuser.translation.inputs import Device, choose_device, flattened, plain_arguments
 from fusewright.nvfuser.variants import Attempt, Variant
+from fusewright.passes.overrides import HANDLERS
 from fusewright.runtime.driver import compile_graph
 from fusewright.runtime.plan import KernelDescription
 from fusewright.runtime.steps import KernelStep
@@ -31,6 +32,12 @@ def _nothing_yet(*_: Any) -> None:
 class FusionExecutorCache:
     scheduler_name: str | None = None
     """What profiles call the scheduler, if it is not the one that fits each kernel."""
+
+    def __new__(cls, fusion: Fusion, *_: Any, **__: Any) -> FusionExecutorCache:
+        """A fusion with meshes or streams gets the executor that follows them."""
+        from fusewright.nvfuser.multidevice.executor import executor_class
+
+        return object.__new__(executor_class(cls, fusion))
 
     def __init__(self, fusion: Fusion, fusion_id: int = 0, auto_schedule: bool = True) -> None:
         self._fusion = fusion
@@ -61,11 +68,15 @@ class FusionExecutorCache:
             raise InputError(str(error)) from error
 
     def _run(self, inputs: Sequence[Any], device: Device) -> list[Tensor]:
-        if device == self.latest_device and not profiler.active:
+        if device == self.latest_device and not (profiler.active or HANDLERS):
             results = self.latest(*flattened(inputs))
             if results is not None:
                 return results
         variant, arguments = self.prepare(inputs, device)
+        plan = variant.checked_plan(arguments)
+        if plan is not variant.plan:
+            with torch.no_grad():
+                return plan(*arguments)
         self.latest, self.latest_device = variant.attempt, device
         if profiler.active:
             return profiler.profiled_run(variant, arguments, self.fusion_id, self.scheduler_name)

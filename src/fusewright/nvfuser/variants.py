@@ -8,10 +8,12 @@ from typing import Any, TypeAlias
 
 import torch
 
+from fusewright.debug.check import check_if_asked
 from fusewright.ir.graph import Graph
 from fusewright.ir.symbolic import symbols
 from fusewright.nvfuser.translation import Translation
 from fusewright.runtime.plan import Plan
+from fusewright.runtime.routes import Routes
 from fusewright.runtime.steps import LibraryStep
 
 Attempt: TypeAlias = Callable[..., list[Any] | None]
@@ -28,6 +30,15 @@ class Variant:
         self.compile_seconds = time.perf_counter() - start
         self._holds = _conditions(translation)
         self.attempt = self.guarded(self.plan)
+        self._routes, self._checked = Routes(translation.graph, self.plan), set[Plan]()
+
+    def checked_plan(self, arguments: Sequence[Any]) -> Plan:
+        """The plan under the overrides in force, once `FUSEWRIGHT_CHECK` has seen it."""
+        plan = self._routes.current()
+        if plan not in self._checked:
+            check_if_asked(self._routes.graph, None, plan, arguments)
+            self._checked.add(plan)
+        return plan
 
     def guarded(self, plan: Plan) -> Attempt:
         """`plan.try_run`, wrapped only in what this variant needs: host time counts here."""

@@ -51,6 +51,15 @@ from fusewright.ops.function import (
 )
 from fusewright.ops.indexing import Gather, Scatter, along, gather, scatter
 from fusewright.ops.library import Linear, Matmul, linear, matmul
+from fusewright.ops.masked import (
+    Deposit,
+    MaskedGather,
+    MaskedScatter,
+    Slots,
+    deposit,
+    masked_gather,
+    masked_scatter,
+)
 from fusewright.ops.movement import (
     Expand,
     Permute,
@@ -85,6 +94,7 @@ from fusewright.ops.piecing import (
     pad,
 )
 from fusewright.ops.random import RandomBits, uniform
+from fusewright.ops.ranking import LargestDistinct, largest_distinct
 from fusewright.ops.reductions import (
     ArgReduce,
     Cumulative,
@@ -108,6 +118,7 @@ __all__ = [
     "Composite",
     "Concatenate",
     "Cumulative",
+    "Deposit",
     "Elementwise",
     "ElementwiseComposite",
     "Expand",
@@ -118,11 +129,14 @@ __all__ = [
     "Input",
     "Iota",
     "Item",
+    "LargestDistinct",
     "LayerNorm",
     "LibraryCall",
     "Linear",
     "LogSoftmax",
     "Map",
+    "MaskedGather",
+    "MaskedScatter",
     "Materialize",
     "Matmul",
     "Overwrite",
@@ -141,6 +155,7 @@ __all__ = [
     "Slice",
     "SliceUpdate",
     "Slot",
+    "Slots",
     "Softmax",
     "StopGradient",
     "Strided",
@@ -160,6 +175,7 @@ __all__ = [
     "concatenate",
     "convolution",
     "cumulative",
+    "deposit",
     "elementwise",
     "evaluate_nodes",
     "expand",
@@ -169,9 +185,12 @@ __all__ = [
     "gather",
     "host_scalar",
     "iota",
+    "largest_distinct",
     "layer_norm",
     "linear",
     "log_softmax",
+    "masked_gather",
+    "masked_scatter",
     "materialize",
     "matmul",
     "narrow",

@@ -15,6 +15,7 @@ from fusewright.ir.layout import Shape, dense_strides
 from fusewright.ops import elementwise as ew
 from fusewright.ops.base import LibraryCall
 from fusewright.ops.factories import full, iota
+from fusewright.ops.factors import Factors
 from fusewright.ops.function import cast, where, widen
 from fusewright.ops.library import matmul, transposed
 from fusewright.ops.movement import expand, reshape, unsqueeze
@@ -62,6 +63,14 @@ class Attention(LibraryCall):
         return F.scaled_dot_product_attention(
             q, k, v, mask, is_causal=self.causal, scale=self.scale, enable_gqa=grouped
         )
+
+    def factors(self, node: Node) -> Factors:
+        heads = (0, 1, None, None)
+        masks = (
+            tuple(None if size == 1 else heads[dim] for dim, size in enumerate(x.shape, -x.rank))
+            for x in node.operands[3:]
+        )
+        return Factors((heads, heads, heads, *masks), (heads,))
 
     def decompose(self, node: Node) -> Value:
         q, k, v, *masks = map(widen, node.operands)

@@ -14,6 +14,7 @@ from fusewright.ir.graph import HOST, Node, Op, TensorType, Value
 from fusewright.ir.layout import Index, Shape, dense_strides
 from fusewright.ir.scalar import TRUE, Combiner, Scalar, State
 from fusewright.ir.symbolic import Int
+from fusewright.ops.factors import Factors
 
 Results: TypeAlias = "Value | Sequence[Value]"
 Gradients: TypeAlias = "Sequence[Value | None]"
@@ -40,6 +41,14 @@ class Rules(Op):
     def stablehlo(self, node: Node) -> Results | None:
         """The results from `hlo` operations and other ops. Every size is a constant."""
         return None
+
+    def factors(self, node: Node) -> Factors | None:
+        """For sharding. Without it a map's or a sweep's are read off its lowering."""
+        return None
+
+    def resized(self, results: Sequence[TensorType]) -> Op:
+        """The op that makes these parts of its results from the same parts of its operands."""
+        return self
 
     def requirements(self, node: Node) -> Sequence[Int]:
         """Expressions that must be at most 0 for every access to be in range.
@@ -75,8 +84,8 @@ class Site(Protocol):
     def axes(self, shape: Sequence[Int]) -> Index:
         """An index of new axes that runs over `shape`."""
 
-    def lookup(self, value: Scalar, extent: Int) -> Int:
-        """An int64 value as an index, checked against `extent`."""
+    def lookup(self, value: Scalar, extent: Int, mask: Scalar = TRUE) -> Int:
+        """An int64 value as an index, checked against `extent` where `mask` holds."""
 
     def position(self, index: Int) -> Scalar:
         """An index as an int64 value."""
@@ -92,6 +101,9 @@ class Write:
     index: Index
     value: Scalar
     combiner: Combiner | None = None
+    mask: Scalar = TRUE
+    is_distinct: bool = False
+    """Whether looked-up places are known not to repeat."""
 
 
 class Primitive(Rules):

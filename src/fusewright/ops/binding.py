@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from fusewright.ir.graph import Node, Value
-from fusewright.ir.symbolic import Int, Symbol, coefficient, symbols
+from fusewright.ir.symbolic import Int, Symbol, coefficient, evaluate, symbols
 from fusewright.ops.base import LibraryCall
 from fusewright.ops.boundary import Input
 from fusewright.ops.calls import TorchCall
@@ -59,6 +59,17 @@ def bindings(nodes: Sequence[Node], known: Collection[Symbol] = ()) -> list[Bind
                 offset = measure.expression - unknown[0] * scale
                 solved[unknown[0]] = Binding(unknown[0], measure, offset, scale)
     return list(solved.values())
+
+
+def solve(
+    nodes: Sequence[Node], values: Mapping[Value, Any], known: Mapping[Symbol, int] | None = None
+) -> dict[Symbol, int]:
+    """The `known` symbols, and those that the nodes' actual results give. Nothing is checked."""
+    sizes = dict(known or {})
+    for binding in bindings(nodes, sizes):
+        measured = binding.measure.read(values[binding.measure.value])
+        sizes[binding.symbol] = (measured - evaluate(binding.offset, sizes)) // binding.scale
+    return sizes
 
 
 def _measures(node: Node) -> Iterator[Measure]:

@@ -13,7 +13,7 @@ from fusewright.errors import InputError
 from fusewright.ir import dtypes
 from fusewright.ir.dtypes import Number
 from fusewright.ir.graph import HOST, Node, Op, TensorType, Value
-from fusewright.ir.layout import Index, Shape, dense_strides
+from fusewright.ir.layout import Index, Shape, dense_strides, strides_like
 from fusewright.ir.scalar import Scalar
 from fusewright.ir.symbolic import Int
 from fusewright.ops import hlo
@@ -174,6 +174,9 @@ class Materialize(View):
 
     def source(self, index: Index, shape: Shape) -> Index:
         return index
+
+    def resized(self, results: Sequence[TensorType]) -> Materialize:
+        return Materialize(strides_like(results[0].shape, self.strides), self.private)
 
     def decompose(self, node: Node) -> Value:
         return node.operands[0]

@@ -14,9 +14,10 @@ from torch import Tensor
 from fusewright import torch_private
 from fusewright.errors import InputError
 from fusewright.ir.graph import HOST, HoldsSizes, Node, TensorType, Value
-from fusewright.ir.layout import Shape
+from fusewright.ir.layout import Shape, strides_like
 from fusewright.ir.symbolic import Int
 from fusewright.ops.base import Gradients, LibraryCall, Results
+from fusewright.ops.factors import CALL_FACTORS, Factors
 from fusewright.ops.python_text import literal
 
 
@@ -44,6 +45,7 @@ class CallRules:
     decompose: Callable[..., Results | None] = lambda *_: None
     gradient: Callable[..., dict[Value, Value] | None] = lambda *_: None
     stablehlo: Callable[..., Results | None] = lambda *_: None
+    factors: Callable[..., Factors | None] = lambda *_: None
 
 
 CALL_RULES: dict[str, CallRules] = {}
@@ -140,6 +142,16 @@ class TorchCall(LibraryCall):
         keywords = {name: _filled(template, operands) for name, template in self.keywords}
         returned = self.function(*_filled(self.arguments, operands), **keywords)
         return tuple(_follow(returned, result.path) for result in self.returns)
+
+    def factors(self, node: Node) -> Factors | None:
+        if rule := CALL_FACTORS.get(self.function):
+            return rule(node)
+        rules = CALL_RULES.get(self.name)
+        return rules.factors(node, self.named(node)) if rules else None
+
+    def resized(self, results: Sequence[TensorType]) -> TorchCall:
+        strides = map(strides_like, (result.shape for result in results), self.strides)
+        return dataclasses.replace(self, types=tuple(results), strides=tuple(strides))
 
     def unverified(self) -> TorchCall:
         if not isinstance(self.function, Verified):

@@ -49,7 +49,7 @@ def _geometry(call: SimpleNamespace) -> list[list[Any]]:
 
 
 def _swap_within_groups(x: Value, groups: Int, *, leading: bool) -> Value:
-    """`[g*a, b, ...]` as `[g*b, a, ...]` if the groups are `leading`, else `[a, g*b]` as `[b, g*a]`."""
+    """`[g*a, b]` as `[g*b, a]` if the groups are `leading`, and else `[a, g*b]` as `[b, g*a]`."""
     first, second, *rest = x.shape
     trailing = range(3, x.rank + 1)
     if leading:
@@ -91,7 +91,7 @@ def _stablehlo(node: Node, call: SimpleNamespace) -> Value:
         extra = per_dim(call.output_padding, len(stride))
         sides = zip(weight.shape[2:], dilation, padding, extra, strict=True)
         edges = [(d * (k - 1) - p, d * (k - 1) - p + more) for k, d, p, more in sides]
-    spatial = ", ".join(map(str, range(len(stride))))
+    axes = ", ".join(map(str, range(len(stride))))
     y = hlo.apply(
         "convolution",
         [x, weight],
@@ -100,7 +100,7 @@ def _stablehlo(node: Node, call: SimpleNamespace) -> Value:
         padding=hlo.pairs(edges),
         lhs_dilation=hlo.array(stride if call.transposed else ones),
         rhs_dilation=hlo.array(dilation),
-        dimension_numbers=f"#stablehlo.conv<[b, f, {spatial}]x[o, i, {spatial}]->[b, f, {spatial}]>",
+        dimension_numbers=f"#stablehlo.conv<[b, f, {axes}]x[o, i, {axes}]->[b, f, {axes}]>",
         feature_group_count=hlo.integer(call.groups),
         batch_group_count=hlo.integer(1),
         precision_config=hlo.FULL_PRECISION,

@@ -97,8 +97,13 @@ def _fma(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
     return a.double() * b.double() + c.double()
 
 
+def _unless_unused(grad: Value, found: Value) -> Value:
+    """An infinite slope in a branch that is not taken, as in softplus, must give no NaN."""
+    return where(eq(grad, 0), 0, found)
+
+
 def _pow_gradient(grad: Value, y: Value, a: Value, b: Value) -> Gradients:
-    by_base = where(eq(b, 0) | eq(grad, 0), 0, grad * (b * pow(a, b - 1)))
+    by_base = where(eq(b, 0), 0, _unless_unused(grad, grad * (b * pow(a, b - 1))))
     return by_base, where(eq(a, 0) & ge(b, 0), 0, grad * (y * log(a)))
 
 
@@ -139,7 +144,7 @@ def _digamma(x: Value) -> Value:
 
 
 # fmt: off
-add = Function(
+add: Function = Function(
     "add", KERNEL_DTYPES, torch.add, 2,
     cuda=Spelling("{0} + {1}", "({U}){0} + ({U}){1}", bools="{0} | {1}"),
     llvm=Spelling("fadd", "add", bools="or"),
@@ -150,7 +155,7 @@ sub = Function(
     cuda=Spelling("{0} - {1}", "({U}){0} - ({U}){1}"), llvm=Spelling("fsub", "sub"),
     gradient=lambda g, *_: (g, -g), python=_any("{0} - {1}"), stablehlo=_any("subtract"),
 )
-mul = Function(
+mul: Function = Function(
     "mul", KERNEL_DTYPES, torch.mul, 2,
     cuda=Spelling("{0} * {1}", "({U}){0} * ({U}){1}", bools="{0} & {1}"),
     llvm=Spelling("fmul", "mul", bools="and"),
@@ -193,13 +198,13 @@ abs = Function(
     gradient=lambda g, y, x: g * sign(x),
     stablehlo=Spelling("abs", "abs", "convert"),
 )
-maximum = Function(  # NaN wins, here and in `minimum`.
+maximum: Function = Function(  # NaN wins, here and in `minimum`.
     "maximum", KERNEL_DTYPES, torch.maximum, 2,
     cuda=Spelling("maximum({0}, {1})", "{0} > {1} ? {0} : {1}"),
     llvm=Spelling("call maximum", "llvm.smax", "llvm.umax", "or"),
     gradient=lambda g, y, a, b: _shared(g, lt, a, b), stablehlo=_any("maximum", "or"),
 )
-minimum = Function(
+minimum: Function = Function(
     "minimum", KERNEL_DTYPES, torch.minimum, 2,
     cuda=Spelling("minimum({0}, {1})", "{0} < {1} ? {0} : {1}"),
     llvm=Spelling("call minimum", "llvm.smin", "llvm.umin", "and"),
@@ -218,13 +223,12 @@ copysign = Function(
 )
 sqrt = Function(
     "sqrt", FLOATS, torch.sqrt, cost=8, cuda=Spelling("sqrt({0})"), llvm=Spelling("llvm.sqrt"),
-    # A norm of zeros has the gradient 0, so no 0 / 0 may come of the branch that is not taken.
-    gradient=lambda g, y, x: where(eq(g, 0), 0, g / (2 * y)), stablehlo=Spelling("sqrt"),
+    gradient=lambda g, y, x: _unless_unused(g, g / (2 * y)), stablehlo=Spelling("sqrt"),
 )
 approximate_exp = Function(  # Within 2 ulp of 1 where the operand is at most 0; may flush to 0.
     "approximate_exp", FLOATS, torch.exp, cost=4,
     cuda=Spelling("approximate_exp({0})"), llvm=Spelling("call approximate_exp"),
-    gradient=lambda g, y, x: g * y, portable=lambda x: exp(x),
+    gradient=lambda g, y, x: _unless_unused(g, g * y), portable=lambda x: exp(x),
 )
 approximate_reciprocal = Function(  # Within 1 ulp; may treat a denormal as 0.
     "approximate_reciprocal", FLOATS, torch.reciprocal, cost=4,
@@ -255,34 +259,36 @@ bitwise_xor = _bitwise("xor", "^")
 
 eq = _comparison("eq", "==", Spelling("fcmp oeq", "icmp eq"))
 ne = _comparison("ne", "!=", Spelling("fcmp une", "icmp ne"))
-lt = _comparison("lt", "<", Spelling("fcmp olt", "icmp slt", "icmp ult"))
+lt: Function = _comparison("lt", "<", Spelling("fcmp olt", "icmp slt", "icmp ult"))
 le = _comparison("le", "<=", Spelling("fcmp ole", "icmp sle", "icmp ule"))
-gt = _comparison("gt", ">", Spelling("fcmp ogt", "icmp sgt", "icmp ugt"))
+gt: Function = _comparison("gt", ">", Spelling("fcmp ogt", "icmp sgt", "icmp ugt"))
 ge = _comparison("ge", ">=", Spelling("fcmp oge", "icmp sge", "icmp uge"))
 
 floor = _rounding("floor", "floor", "floor", "floor")
 ceil = _rounding("ceil", "ceil", "ceil", "ceil")
-trunc = _rounding("trunc", "trunc", "trunc", None, lambda x: where(lt(x, 0), ceil(x), floor(x)))
+trunc: Function = _rounding(
+    "trunc", "trunc", "trunc", None, lambda x: where(lt(x, 0), ceil(x), floor(x))
+)
 round = _rounding("round", "rint", "roundeven", "round_nearest_even")
 
 _LN2, _LN10, _ERF_SLOPE = math.log(2), math.log(10), 2 / math.sqrt(math.pi)
 
 rsqrt = _math("rsqrt", "rsqrt", lambda g, y, x: -0.5 * g * (y * y * y), cost=8)
-exp = _math("exp", "exponential", lambda g, y, x: g * y, cost=8)
+exp: Function = _math("exp", "exponential", lambda g, y, x: _unless_unused(g, g * y), cost=8)
 exp2 = _math("exp2", None, lambda g, y, x: g * y * _LN2, cost=8, portable=lambda x: pow(2, x))
-expm1 = _math("expm1", "exponential_minus_one", lambda g, y, x: g * (y + 1))
+expm1 = _math("expm1", "exponential_minus_one", lambda g, y, x: _unless_unused(g, g * (y + 1)))
 log = _math("log", "log", lambda g, y, x: g / x)
 log2 = _math("log2", None, lambda g, y, x: g / (x * _LN2), portable=lambda x: log(x) / _LN2)
 log10 = _math("log10", None, lambda g, y, x: g / (x * _LN10), portable=lambda x: log(x) / _LN10)
 log1p = _math("log1p", "log_plus_one", lambda g, y, x: g / (x + 1))
 sin = _math("sin", "sine", lambda g, y, x: g * cos(x))
-cos = _math("cos", "cosine", lambda g, y, x: -g * sin(x))
+cos: Function = _math("cos", "cosine", lambda g, y, x: -g * sin(x))
 tan = _math("tan", "tan", lambda g, y, x: g * (1 + y * y))
 asin = _math("asin", "chlo.asin", lambda g, y, x: g * rsqrt((1 - x) * (1 + x)))
 acos = _math("acos", "chlo.acos", lambda g, y, x: -g * rsqrt((1 - x) * (1 + x)))
 atan = _math("atan", "chlo.atan", lambda g, y, x: g / (1 + x * x))
 sinh = _math("sinh", "chlo.sinh", lambda g, y, x: g * cosh(x))
-cosh = _math("cosh", "chlo.cosh", lambda g, y, x: g * sinh(x))
+cosh: Function = _math("cosh", "chlo.cosh", lambda g, y, x: g * sinh(x))
 tanh = _math("tanh", "tanh", lambda g, y, x: g * (1 - y * y))
 asinh = _math("asinh", "chlo.asinh", lambda g, y, x: g * rsqrt(x * x + 1))
 acosh = _math("acosh", "chlo.acosh", lambda g, y, x: g * rsqrt((x - 1) * (x + 1)))
@@ -355,8 +361,8 @@ def _gelu_tanh(x: Value) -> Value:
 # fmt: off
 isnan = Function("isnan", KERNEL_DTYPES, torch.isnan, 1, True, expansion=lambda x: ne(x, x))
 isinf = Function("isinf", FLOATS, torch.isinf, 1, True, expansion=lambda x: eq(abs(x), math.inf))
-signbit = Function("signbit", NUMBERS, torch.signbit, 1, True, expansion=_signbit)
-sign = Function(
+signbit: Function = Function("signbit", NUMBERS, torch.signbit, 1, True, expansion=_signbit)
+sign: Function = Function(
     "sign", NUMBERS, torch.sign,
     expansion=lambda x: cast(gt(x, 0), x.dtype) - cast(lt(x, 0), x.dtype),
     gradient=_flat,

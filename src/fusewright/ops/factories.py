@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -32,6 +32,9 @@ class Factory(Map):
         if any(bounds(size)[1] < 0 for size in self.type.shape):
             self.refuse(f"sizes cannot be negative, got {list(self.type.shape)}")
         return self.type
+
+    def resized(self, results: Sequence[TensorType]) -> Factory:
+        return replace(self, type=results[0])
 
 
 @dataclass(frozen=True, eq=False)

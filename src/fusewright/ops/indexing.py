@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -18,7 +19,8 @@ from fusewright.ir.symbolic import Int, minimum, product
 from fusewright.ops import combiners, hlo
 from fusewright.ops import elementwise as ew
 from fusewright.ops.base import Gradients, Map, Primitive, Site, Update, Write
-from fusewright.ops.factories import full_like, iota
+from fusewright.ops.factories import Iota, full_like, iota
+from fusewright.ops.factors import Factors, Labels, Merge, labels
 from fusewright.ops.function import cast, where, widen
 
 
@@ -61,6 +63,17 @@ class _Indexed(Primitive):
             found[dim] = site.lookup(value, shape[dim])
         rest = iter(at[indices[0].rank :])
         return tuple(found[dim] if dim in found else next(rest) for dim in range(len(shape)))
+
+    def place_labels(self, x: Value, indices: Sequence[Value]) -> Labels:
+        """For each dim of `x`, the dim of the selection that runs along all of it, if one does."""
+        found: dict[int, int] = {}
+        for dim, index in zip(self.dims, indices, strict=True):
+            match index.node.op:
+                case Iota(_, along, 0, 1) if index.shape[along] == x.shape[dim]:
+                    if along not in found.values() and index.dtype is torch.int64:
+                        found[dim] = along
+        rest = itertools.count(indices[0].rank)
+        return tuple(found.get(dim) if dim in self.dims else next(rest) for dim in range(x.rank))
 
     def indexed_first(self, x: Tensor) -> Tensor:
         return x.movedim(self.dims, tuple(range(len(self.dims))))
@@ -114,6 +127,14 @@ class Gather(_Indexed, Map):
     def lower(self, site: Site) -> Scalar:
         x, *indices = site.operands
         return site.read(x, self.place(site, x.shape, indices, site.index))
+
+    def factors(self, node: Node) -> Factors:
+        (x, *indices), selection = node.operands, labels(node.results[0].rank)
+        # One part of a dim that is looked up holds the element. The others add nothing to it.
+        looked_up = itertools.count(len(selection))
+        of_x = tuple(next(looked_up) if n is None else n for n in self.place_labels(x, indices))
+        merge: Merge = "max" if x.dtype is torch.bool else "sum"
+        return Factors((of_x, *(labels(index.rank) for index in indices)), (selection,), merge)
 
     def gradient(self, node: Node, *grads: Value) -> Gradients:
         (x, *indices), grad = node.operands, widen(grads[0])
@@ -171,6 +192,11 @@ class Scatter(_Indexed, Update):
         combiner = combiners.SUM if self.mode == "add" else None
         place = self.place(site, base.shape, indices, at)
         return [Write(at, place, site.read(values, at), combiner)]
+
+    def factors(self, node: Node) -> Factors:
+        base, *others = node.operands
+        of_base = self.place_labels(base, others[1:])
+        return Factors((of_base, *(labels(x.rank) for x in others)), (of_base,))
 
     def gradient(self, node: Node, *grads: Value) -> Gradients:
         (_, values, *indices), (grad,) = node.operands, grads

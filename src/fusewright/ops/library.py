@@ -14,6 +14,7 @@ from fusewright.ir.layout import Shape
 from fusewright.ir.symbolic import product
 from fusewright.ops import hlo
 from fusewright.ops.base import Gradients, LibraryCall
+from fusewright.ops.factors import Factors, labels
 from fusewright.ops.movement import permute, reshape
 
 
@@ -33,6 +34,10 @@ class Matmul(LibraryCall):
 
     def reference(self, *operands: Tensor) -> Tensor:
         return torch.matmul(*operands)
+
+    def factors(self, node: Node) -> Factors:
+        *batch, m, n, k = labels(node.results[0].rank + 1)
+        return Factors(((*batch, m, k), (*batch, k, n)), ((*batch, m, n),), "sum")
 
     def gradient(self, node: Node, *grads: Value) -> Gradients:
         a, b = node.operands
@@ -63,6 +68,11 @@ class Linear(LibraryCall):
 
     def reference(self, *operands: Tensor) -> Tensor:
         return F.linear(*operands)
+
+    def factors(self, node: Node) -> Factors:
+        *rows, n, k = labels(node.results[0].rank + 1)
+        biases = [(n,)] * (len(node.operands) - 2)
+        return Factors(((*rows, k), (n, k), *biases), ((*rows, n),), "sum", len(biases))
 
     def gradient(self, node: Node, *grads: Value) -> Gradients:
         x, weight, *bias = node.operands

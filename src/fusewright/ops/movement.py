@@ -16,6 +16,7 @@ from fusewright.ir.symbolic import Int, at_most, bounds, dot, minimum, product
 from fusewright.ops import hlo
 from fusewright.ops.base import Gradients, Primitive, View, concrete
 from fusewright.ops.factories import full, full_like, iota
+from fusewright.ops.factors import Factors
 from fusewright.ops.python_text import literal
 
 
@@ -51,6 +52,12 @@ class Reshape(View):
                     start = end
                     break
         return (*source, *[0] * (len(shape) - len(source)))
+
+    def factors(self, node: Node) -> Factors:
+        return Factors(((0,) * node.operands[0].rank,), ((0,) * len(self.shape),))
+
+    def resized(self, results: Sequence[TensorType]) -> Reshape:
+        return Reshape(results[0].shape)
 
     def gradient(self, node: Node, *grads: Value) -> Gradients:
         return [reshape(grads[0], node.operands[0].shape)]
@@ -116,6 +123,9 @@ class Expand(View):
     def source(self, index: Index, shape: Shape) -> Index:
         return tuple(0 if size == 1 else i for i, size in zip(index, shape, strict=True))
 
+    def resized(self, results: Sequence[TensorType]) -> Expand:
+        return Expand(results[0].shape)
+
     def gradient(self, node: Node, *grads: Value) -> Gradients:
         shape = node.operands[0].shape
         stretched = [dim for dim, size in enumerate(shape) if size != self.shape[dim]]
@@ -168,6 +178,9 @@ class Slice(View):
         return tuple(
             a + i * step for a, i, step in zip(self.starts, index, self.steps, strict=True)
         )
+
+    def resized(self, results: Sequence[TensorType]) -> Slice:
+        return Slice(self.starts, results[0].shape, self.steps)
 
     def forwards(self) -> tuple[Slice, list[int]]:
         """The same elements in positive steps, and the dims that this reverses."""

@@ -21,6 +21,7 @@ from fusewright.ir.symbolic import Int, at_most, maximum, total
 from fusewright.ops import hlo
 from fusewright.ops.base import Gradients, Map, Primitive, Site, Update, Write, concrete
 from fusewright.ops.factories import full, full_like
+from fusewright.ops.factors import Factors, labels, without
 from fusewright.ops.movement import Slice, expand, narrow, replace_at, require_window
 
 
@@ -117,6 +118,10 @@ class _Joining(Primitive):
 
     def starts(self, operands: Sequence[Value]) -> list[Int]:
         return list(accumulate((x.shape[self.dim] for x in operands), initial=0))
+
+    def factors(self, node: Node) -> Factors:
+        others = without(labels(node.results[0].rank), self.dim)
+        return Factors((others,) * len(node.operands), (others,))
 
     def gradient(self, node: Node, *grads: Value) -> Gradients:
         pieces = zip(node.operands, self.starts(node.operands), strict=False)

@@ -19,6 +19,7 @@ from fusewright.ops import combiners, hlo
 from fusewright.ops import elementwise as ew
 from fusewright.ops.base import Gradients, Site, Sweep
 from fusewright.ops.factories import full, full_like, iota
+from fusewright.ops.factors import Factors, Merge, labels
 from fusewright.ops.function import cast, where, widen
 from fusewright.ops.movement import flip, reshape, restore
 from fusewright.ops.python_text import literal
@@ -61,6 +62,11 @@ class _Reduction(Sweep):
     def count(self, x: Value) -> Int:
         return product(x.shape[dim] for dim in self.dims)
 
+    def merged_by(self, merge: Merge, node: Node) -> Factors:
+        every = labels(node.operands[0].rank)
+        kept = tuple(dim for dim in every if dim not in self.dims)
+        return Factors((every,), (kept,) * len(node.results), merge)
+
     def spread(self, result: Value, x: Value) -> Value:
         return restore(result, self.dims, x.shape)
 
@@ -99,6 +105,9 @@ class Reduce(_Reduction):
         value, axes, _ = self.element(site)
         (result,) = scalar.reduced(combiners.BY_NAME[self.kind], (value,), axes)
         return (scalar.cast(result, site.operands[0].dtype),)
+
+    def factors(self, node: Node) -> Factors:
+        return self.merged_by(self.kind, node)
 
     def gradient(self, node: Node, *grads: Value) -> Gradients:
         (x,), (y,) = node.operands, node.results
@@ -205,6 +214,9 @@ class Welford(_Reduction):
             return value, value - value  # NaN for an infinity, as a variance is.
         zero, one = (scalar.constant(number, value.dtype) for number in (0, 1))
         return scalar.reduced(combiners.WELFORD, (value, zero, one), axes)[:2]
+
+    def factors(self, node: Node) -> Factors:
+        return self.merged_by("moments", node)
 
     def decompose(self, node: Node) -> tuple[Value, ...]:
         (x,) = node.operands

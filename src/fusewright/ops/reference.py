@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fusewright.ir.graph import Graph, Node, Op, Value
-from fusewright.ir.symbolic import Symbol, evaluate
-from fusewright.ops.binding import bindings
+from fusewright.ir.symbolic import Symbol
+from fusewright.ops.binding import solve
 from fusewright.ops.boundary import Input, Require
+from fusewright.ops.calls import TorchCall
 
 Step = Callable[[Node, Op, list[Any]], Any]
 """Gives a node's results, from its op with the sizes filled in and from its operands."""
@@ -23,21 +24,15 @@ def evaluate_with_sizes(
 ) -> tuple[dict[Value, Any], dict[Symbol, int]]:
     """Every value and every symbol of the graph. The arguments are left as they are."""
     values: dict[Value, Any] = dict(zip(graph.inputs, arguments, strict=True))
-    sizes: dict[Symbol, int] = {}
-
-    def bind(nodes: Sequence[Node]) -> None:
-        for binding in bindings(nodes, sizes):
-            measured = binding.measure.read(values[binding.measure.value])
-            sizes[binding.symbol] = (measured - evaluate(binding.offset, sizes)) // binding.scale
-
-    bind([value.node for value in graph.inputs])
+    sizes = solve([value.node for value in graph.inputs], values)
     early = {n for n in graph.effects if isinstance(n.op, Require) and n.symbols <= sizes.keys()}
     for node in sorted(graph.nodes, key=lambda node: node not in early):
         if not isinstance(node.op, Input):
             results = step(node, node.op.substituted(sizes), [values[v] for v in node.operands])
             results = results if isinstance(results, tuple) else (results,)
             values.update(zip(node.results, results, strict=True))
-            bind([node])
+            if isinstance(node.op, TorchCall):
+                sizes = solve([node], values, sizes)
     return values, sizes
 
 
@@ -58,5 +53,5 @@ def run_reference(graph: Graph, arguments: Sequence[Any]) -> list[Any]:
     outputs = [values[targets[v]] if v in targets else preserved(values[v]) for v in graph.outputs]
     updates = [(values[m.target], preserved(values[m.value])) for m in graph.mutations]
     for target, contents in updates:
-        target.copy_(contents)
+        target.detach().copy_(contents.detach())
     return outputs

@@ -9,6 +9,7 @@ from fusewright.ir.graph import Node, Value
 from fusewright.ops import elementwise as ew
 from fusewright.ops import hlo
 from fusewright.ops.calls import CALL_RULES, CallRules
+from fusewright.ops.factors import Factors, labels, without
 
 
 def _gradient(node: Node, call: SimpleNamespace, grad: Value, _: None) -> dict[Value, Value]:
@@ -42,5 +43,11 @@ def _stablehlo(node: Node, call: SimpleNamespace) -> list[Value]:
     return [ops.narrow(result, dim, 0, node.results[0].shape[dim]) for result in results]
 
 
+def _factors(node: Node, call: SimpleNamespace) -> Factors:
+    rank = call.self.rank
+    others = without(labels(rank), call.dim % rank) if rank else ()
+    return Factors((others,), (others,) * len(node.results))
+
+
 for _name in ("aten.sort.default", "aten.sort.stable", "aten.topk.default"):
-    CALL_RULES[_name] = CallRules(gradient=_gradient, stablehlo=_stablehlo)
+    CALL_RULES[_name] = CallRules(gradient=_gradient, stablehlo=_stablehlo, factors=_factors)

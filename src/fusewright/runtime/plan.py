@@ -45,6 +45,7 @@ class Description:
     kernels: list[KernelDescription]
     calls: list[Node]
     """What runs in PyTorch. A `LibraryCall` says whether it is a fallback, and why."""
+    sizes: dict[Symbol, int]
 
 
 class Plan:
@@ -105,6 +106,7 @@ class Plan:
         return Description(
             [_describe(step, sizes) for step in steps if isinstance(step, KernelStep)],
             [step.node for step in steps if not isinstance(step, KernelStep)],
+            sizes,
         )
 
     def _function(self, parameters: str, opening: Sequence[str]) -> Callable[..., Any]:
@@ -153,7 +155,7 @@ class Plan:
         given = list(zip(self.graph.inputs, arguments, strict=True))
         written = [argument for value, argument in given if value in targets]
         for first, second in itertools.combinations(written, 2):
-            if _overlap(first, second):
+            if overlap(first, second):
                 raise InputError("two arguments that are both written share memory")
         if any(
             n > 1 and step == 0
@@ -164,9 +166,7 @@ class Plan:
         torch.autograd.graph.increment_version([x for x in written if not x.is_inference()])
         return [
             with_strides(x, x.stride(), copy=True)
-            if value not in targets
-            and value.device != HOST
-            and any(_overlap(x, w) for w in written)
+            if value not in targets and value.device != HOST and any(overlap(x, w) for w in written)
             else x
             for value, x in given
         ]
@@ -175,7 +175,7 @@ class Plan:
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
-def _overlap(a: Tensor, b: Tensor) -> bool:
+def overlap(a: Tensor, b: Tensor) -> bool:
     def end(x: Tensor) -> int:
         last = sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
         return x.data_ptr() + (last + 1) * x.element_size()

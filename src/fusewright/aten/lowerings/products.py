@@ -38,3 +38,31 @@ def addmm(call: Call, bias: Value, a: Value, b: Value, beta: Any = 1, alpha: Any
     ):
         raise Unsupported
     return ops.linear(a, _transposed(_aligned(a, b)), bias)
+
+
+@lowers("linear")
+def linear(call: Call, x: Value, weight: Value, bias: Value | None = None) -> Value:
+    """This and attention reach us whole only from `trace`."""
+    weight = resized(weight, (call.shape[-1], x.shape[-1]))
+    return ops.linear(x, weight, bias and resized(bias, call.shape[-1:]))
+
+
+@lowers("scaled_dot_product_attention")
+def attention(
+    call: Call,
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None,
+    *,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Value:
+    k = resized(k, (q.shape[0], k.shape[1] if enable_gqa else q.shape[1], k.shape[2], q.shape[3]))
+    v = resized(v, (*k.shape[:3], v.shape[3]))
+    if mask is None:
+        return ops.Attention(scale, is_causal)(q, k, v)
+    scores = (*q.shape[:3], k.shape[2])[4 - mask.rank :]
+    sizes = [1 if size == 1 else full for size, full in zip(mask.shape, scores, strict=True)]
+    return ops.Attention(scale, is_causal)(q, k, v, resized(mask, sizes))

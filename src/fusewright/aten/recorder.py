@@ -1,0 +1,143 @@
+"""Watches a function while `make_fx` records it: its lines, grad mode and captured tensors."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+from torch.overrides import TorchFunctionMode
+
+from fusewright.aten import tracing_private
+from fusewright.aten.tracing_private import Fakes
+from fusewright.errors import TraceError
+from fusewright.ir.graph import Source
+
+BARRIER = "fusewright_barrier"
+"""In a node's `meta`: None if autograd records it, `DETACHED` if not, or else why we cannot."""
+DETACHED = "detached"
+
+_LIBRARIES = tuple(
+    os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))
+)
+_FUNCTION_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+_READS_LAYOUT = frozenset(
+    {"stride", "is_contiguous", "storage_offset", "as_strided", "as_strided_", "as_strided_scatter"}
+)
+_READS_MEMORY = frozenset({"numpy", "__array__", "__dlpack__"})
+_NEEDS_AUTOGRAD = frozenset({"backward", "grad", "register_hook"})
+
+# `make_fx` would take `aten.linear` apart, so the call goes by another name until it is recorded.
+_library = torch.library.Library("fusewright", "FRAGMENT")
+_library.define("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
+_library.impl("linear", lambda x, weight, _: x.new_empty(*x.shape[:-1], weight.shape[0]), "Meta")
+WHOLE_LINEAR = torch.ops.fusewright.linear.default
+
+
+def user_line(frame: FrameType | None) -> Source:
+    """The innermost frame outside PyTorch and this package."""
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return Source(frame.f_code.co_filename, frame.f_lineno) if frame else Source("<unknown>", 0)
+
+
+def annotate_new_nodes(graph: fx.Graph, meta: Mapping[str, Any]) -> None:
+    for node in reversed(graph.nodes):
+        if BARRIER in node.meta or node.op == "placeholder":
+            break
+        node.meta.update(meta)
+
+
+class Recorder(TorchFunctionMode):
+    def __init__(self, fakes: Fakes) -> None:
+        super().__init__()
+        self.captured: list[Tensor] = []
+        """The real tensors that the function used. Each has become an input."""
+        self.stand_ins: dict[int, Tensor] = {}
+        self.reads_layout = False
+        self._fakes = fakes
+        self._graph = tracing_private.graph_being_recorded()
+
+    def stand_in(self, x: Tensor) -> Tensor:
+        """PyTorch would let a real tensor's present value into the trace, so it never sees one."""
+        if tracing_private.is_fake(x):
+            return x
+        if id(x) not in self.stand_ins:
+            fake = self.stand_ins[id(x)] = self._fakes.like(x)
+            tracing_private.add_input(fake, f"captured{len(self.captured)}")
+            self.captured.append(x)
+        return self.stand_ins[id(x)]
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        is_property = name in ("__get__", "__set__")
+        subject = getattr(getattr(func, "__self__", None), "__name__", "") if is_property else name
+        at = user_line(sys._getframe())
+        if subject in _READS_MEMORY:
+            raise TraceError(
+                f"{subject} reads a tensor's values, which a trace does not have", at=at
+            )
+        if subject in _NEEDS_AUTOGRAD or (subject, name) == ("data", "__set__"):
+            raise TraceError(
+                f"a trace cannot follow `{subject}`",
+                at=at,
+                hint="use it outside the traced function",
+            )
+        if subject in ("requires_grad", "dtype", "device") and name == "__get__":
+            return func(*args)
+        if subject == "data":
+            func, subject = Tensor.detach, "detach"
+        self.reads_layout |= subject in _READS_LAYOUT
+        args, kwargs = tracing_private.map_tensors(self.stand_in, (tuple(args), dict(kwargs or {})))
+        barrier = DETACHED if subject in ("detach", "detach_") else _barrier()
+        try:
+            result = (_linear if func is F.linear else func)(*args, **kwargs)
+        except tracing_private.DEPENDS_ON_DATA as error:
+            raise depends_on_data(at) from error
+        stack_trace = f'File "{at.file}", line {at.line}'
+        annotate_new_nodes(self._graph, {"stack_trace": stack_trace, BARRIER: barrier})
+        return result
+
+
+def depends_on_data(at: Source) -> TraceError:
+    return TraceError(
+        "control flow depends on the values in a tensor, which a trace does not have",
+        at=at,
+        hint="use torch.where, or torch.compile, which can split the function there",
+    )
+
+
+def _barrier() -> str | None:
+    if torch.is_grad_enabled():
+        return None
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not Fakes.record.__code__:
+        if frame.f_code is _FUNCTION_APPLY:
+            return f"{frame.f_locals['cls'].__name__}, an autograd.Function with its own backward"
+        frame = frame.f_back
+    return DETACHED
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    operands = [input, weight] if bias is None else [input, weight, bias]
+    is_usual = (
+        input.ndim > 0
+        and weight.ndim == 2
+        and input.shape[-1] == weight.shape[1]
+        and (bias is None or bias.shape == weight.shape[:1])
+        and len({(x.dtype, x.device) for x in operands}) == 1
+        and not torch.is_autocast_enabled(input.device.type)
+    )
+    result: Tensor = (WHOLE_LINEAR if is_usual else F.linear)(input, weight, bias)
+    return result

@@ -1,0 +1,104 @@
+"""The private PyTorch APIs that `trace` uses, so that a new release is checked against one file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses import fake_tensor
+from torch.fx.experimental import proxy_tensor, symbolic_shapes
+
+from fusewright.aten.torch_private import real_tensors
+
+DEPENDS_ON_DATA = (
+    symbolic_shapes.GuardOnDataDependentSymNode,
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+)
+
+
+def is_fake(x: object) -> bool:
+    return isinstance(x, fake_tensor.FakeTensor)
+
+
+class Fakes:
+    """Tensors without data, and what tracing has assumed about their sizes."""
+
+    def __init__(self) -> None:
+        self.environment = symbolic_shapes.ShapeEnv(duck_shape=False)
+        self._mode = fake_tensor.FakeTensorMode(
+            shape_env=self.environment, allow_non_fake_inputs=True, static_shapes=True
+        )
+        self._count = 0
+
+    def like(self, x: Tensor, *, dynamic: bool = False) -> Tensor:
+        """A new fake that aliases no other and needs no gradient."""
+        from torch._dynamo.source import ConstantSource
+
+        self._count += 1
+        with real_tensors(), torch._C.DisableTorchFunction():
+            alias = torch.empty(0, dtype=x.dtype, device=x.device)
+            alias.set_(x.untyped_storage(), 0, x.shape, x.stride())
+            if not dynamic:
+                return self._mode.from_tensor(alias, static_shapes=True)
+            context: Any = symbolic_shapes.StatelessSymbolicContext(
+                dynamic_sizes=[symbolic_shapes.DimDynamic.DYNAMIC] * x.ndim
+            )
+            source = ConstantSource(f"tensor{self._count}")
+            return self._mode.from_tensor(
+                alias, static_shapes=False, source=source, symbolic_context=context
+            )
+
+    def record(
+        self,
+        function: Callable[..., Any],
+        inputs: Sequence[Tensor],
+        decompositions: Mapping[Any, Callable[..., Any]] | None = None,
+    ) -> fx.GraphModule:
+        with self._mode, enable_python_dispatcher():
+            module: fx.GraphModule = proxy_tensor.make_fx(function, decompositions)(*inputs)
+        return module
+
+    def assumptions(self) -> Iterator[Any]:
+        """SymPy conditions on sizes."""
+        environment: Any = self.environment
+        checks = (x for listed in environment.deferred_runtime_asserts.values() for x in listed)
+        for condition in (*environment.guards, *checks):
+            yield environment.replace(condition.expr)
+
+    def keep_symbols(self, old: fx.Node, result: Any) -> None:
+        """Once a node is recorded again, give the sizes that data decide their old symbols."""
+        symbolic_shapes.rebind_unbacked(self.environment, old, result)
+
+
+def _tracer() -> Any:
+    mode: Any = proxy_tensor.get_proxy_mode()
+    return mode.tracer
+
+
+def graph_being_recorded() -> fx.Graph:
+    graph: fx.Graph = _tracer().graph
+    return graph
+
+
+def add_input(fake: Tensor, name: str) -> None:
+    """Make `fake` the last input of the graph that is being recorded."""
+    tracer = _tracer()
+    with torch._C.DisableTorchFunction():
+        proxy = tracer.create_proxy("placeholder", name, (), {})
+        proxy_tensor.track_tensor_tree(fake, proxy, constant=None, tracer=tracer)
+    first_op = next((node for node in tracer.graph.nodes if node.op != "placeholder"), None)
+    if first_op is not None:
+        first_op.prepend(proxy.node)
+
+
+def map_tensors(change: Callable[[Tensor], Any], nested: Any) -> Any:
+    return fx.node.map_aggregate(nested, lambda x: change(x) if isinstance(x, Tensor) else x)
+
+
+def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """Where a module keeps its parameters, buffers, children and other attributes."""
+    return module._parameters, module._buffers, module._modules, vars(module)

@@ -1,0 +1,123 @@
+"""What a command works on: a saved program or a repro script, with arguments to call it on."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+
+from fusewright.cli.run import run_script
+from fusewright.debug.bisection import first_divergence
+from fusewright.debug.subject import Divergence
+from fusewright.debug.timing import call_seconds
+from fusewright.errors import FusewrightError, InputError
+from fusewright.export.bundle import main_device
+from fusewright.frontend.examples import example_calls
+from fusewright.frontend.program import Program, bundle_of, load, subject_of
+from fusewright.frontend.trace import trace
+from fusewright.nvfuser import FusionDefinition
+from fusewright.nvfuser.translation.inputs import plain_arguments
+from fusewright.passes.overrides import override
+
+
+@dataclass(frozen=True)
+class Target:
+    program: Program
+    inputs: Sequence[Any]
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+    overrides: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    gradients: bool = False
+
+    @contextlib.contextmanager
+    def in_force(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for op, handler in self.overrides.items():
+                stack.enter_context(override(op, handler))
+            yield
+
+    def bisect(
+        self, progress: Callable[[str], None], *, gradients: bool = False
+    ) -> Divergence | None:
+        subject = subject_of(self.program, self.inputs, self.keywords)
+        with self.in_force():
+            return first_divergence(
+                subject, gradients=gradients or self.gradients, progress=progress
+            )
+
+    def bench(self, progress: Callable[[str], None], seconds: float) -> dict[str, Any]:
+        device, times = main_device(bundle_of(self.program).graph), {}
+        with torch.no_grad(), self.in_force():
+            for name, run in (("optimised", self.program), ("replay", self.program.replay)):
+                progress(f"timing the {name} run")
+                call = partial(run, *self.inputs, **self.keywords)
+                times[f"{name}_seconds"] = call_seconds(call, device, seconds)
+        speedup = times["replay_seconds"] / times["optimised_seconds"]
+        return {"device": str(device), **times, "speedup": speedup}
+
+
+def open_target(
+    path: Path, device: str | None, data: Path | None, *, is_called: bool = True
+) -> Target:
+    """`data` is a safetensors file with the arguments of a saved program, by name."""
+    if not path.is_file():
+        raise InputError(f"expected a saved program or a script, but {path} is not a file")
+    if path.suffix.lower() == ".py":
+        if data is not None:
+            raise InputError("--inputs is for a saved program: a script makes its own")
+        return _from_script(path, device)
+    program = load(path, device)
+    if not is_called and data is None:
+        return Target(program, ())
+    if data is not None:
+        return Target(program, *next(example_calls(program, _read_tensors(data))))
+    for inputs, keywords in example_calls(program):
+        try:
+            with torch.no_grad():
+                program.replay(*inputs, **keywords)
+        except (IndexError, RuntimeError) as error:
+            problem = error
+        else:
+            return Target(program, inputs, keywords)
+    raise InputError(f"made-up arguments do not suit {path}: {problem}", hint="pass --inputs")
+
+
+def _read_tensors(path: Path) -> dict[str, torch.Tensor]:
+    try:
+        return safetensors.torch.load(path.read_bytes())
+    except safetensors.SafetensorError as error:
+        raise InputError(f"{path} is not a safetensors file: {error}") from None
+
+
+def _from_script(path: Path, device: str | None) -> Target:
+    try:
+        # Standard output is kept for the command's own result.
+        with contextlib.redirect_stdout(sys.stderr):
+            found = run_script(path, device, run_name="__repro__")
+    except FusewrightError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{path} raised {type(error).__name__}: {error}") from error
+    subject = next((found[name] for name in ("program", "fd", "model") if name in found), None)
+    inputs, keywords = found.get("inputs"), found.get("keywords", {})
+    if not (callable(subject) or isinstance(subject, FusionDefinition)) or not isinstance(
+        inputs, list | tuple
+    ):
+        raise InputError(
+            f"{path} must define `program`, `fd` or `model`, and a list called `inputs`",
+            hint="these are looked for after the script has run, but not as __main__",
+        )
+    if isinstance(subject, FusionDefinition):
+        inputs = plain_arguments(subject.fusion, inputs)
+        subject = subject.program(inputs, device=device)
+    program = subject if isinstance(subject, Program) else trace(subject, *inputs, **keywords)
+    return Target(
+        program, inputs, keywords, found.get("overrides", {}), bool(found.get("gradients"))
+    )

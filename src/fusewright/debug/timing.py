@@ -1,0 +1,83 @@
+"""Times of calls and of a plan's steps, and the copy rate that they are held against."""
+
+from __future__ import annotations
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from fusewright import torch_private
+from fusewright.debug.oracle import same_draws
+from fusewright.debug.stepping import spared
+from fusewright.export.bundle import main_device
+from fusewright.runtime.plan import Plan
+
+_ROUNDS = 7
+_COPY_BYTES = {"cpu": 128 << 20, "cuda": 512 << 20}
+"""Far more than the caches hold."""
+_CYCLES_PER_STEP = 100_000
+
+
+def _synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def call_seconds(call: Callable[[], object], device: torch.device, budget: float = 0.2) -> float:
+    """The median time of a call by the wall clock, over rounds that take about `budget` in all."""
+
+    def round_of(count: int) -> float:
+        _synchronize(device)
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        _synchronize(device)
+        return (time.perf_counter() - start) / count
+
+    call()
+    count = max(1, int(budget / _ROUNDS / max(round_of(2), 1e-7)))
+    return statistics.median(round_of(count) for _ in range(_ROUNDS))
+
+
+@cache
+def copy_rate(device: torch.device) -> float:
+    """Bytes read plus bytes written per second."""
+    source = torch.ones(_COPY_BYTES[device.type], dtype=torch.uint8, device=device).view(
+        torch.int32
+    )
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / call_seconds(lambda: target.copy_(source), device, 0.05)
+
+
+def step_seconds(plan: Plan, arguments: Sequence[Any]) -> list[float]:
+    """The median time of each step within whole runs. The arguments are left as they are."""
+    device, marks = main_device(plan.graph), list[Any]()
+
+    def mark() -> None:
+        if device.type == "cuda":
+            marks.append(torch.cuda.Event(enable_timing=True))
+            marks[-1].record(torch.cuda.current_stream(device))
+        else:
+            marks.append(time.perf_counter())
+
+    def laps() -> list[float]:
+        copies = spared(plan.graph, arguments)
+        marks.clear()
+        if device.type == "cuda":
+            # The steps queue up behind this, so that the events time the device and not the host.
+            torch_private.keep_device_busy(_CYCLES_PER_STEP * (len(plan.recipe.steps) + 10))
+        mark()
+        marked.run(*copies)
+        _synchronize(device)
+        pairs = itertools.pairwise(marks)
+        return [a.elapsed_time(b) / 1e3 if device.type == "cuda" else b - a for a, b in pairs]
+
+    marked = Plan(plan.recipe, plan.backends, mark)
+    with torch.no_grad(), same_draws():
+        rounds = [laps() for _ in range(_ROUNDS + 1)][1:]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]

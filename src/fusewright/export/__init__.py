@@ -1,0 +1,1 @@
+"""Programs on their way out: Python, DOT, StableHLO, and the saved format."""

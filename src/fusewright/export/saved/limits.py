@@ -1,0 +1,17 @@
+"""What a saved program may hold. Every limit is far above what real models need."""
+
+VERSION = 1
+MAX_TEXT = 96 << 20
+"""Characters of JSON. Safetensors itself stops at a header of 100 MB."""
+MAX_NODES = 500_000
+MAX_SYMBOLS = 4096
+MAX_RANK = 32
+MAX_NAME = 4096
+MAX_NESTING = 32
+MAX_MAGNITUDE = 1 << 56
+"""Of sizes, strides and element counts, so that no 64-bit index can wrap."""
+MAX_TERMS = 1024
+"""Of a size, or the product of a shape, once it is multiplied out."""
+MAX_DEGREE = 64
+MAX_COMPOUNDS = 12
+"""Divisions, minima and maxima in one size. A proof may try both sides of each."""

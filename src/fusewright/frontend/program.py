@@ -1,0 +1,218 @@
+"""A recorded computation: run it optimised, replay it, differentiate it, print it or save it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+
+from fusewright import ops
+from fusewright.debug.check import check_if_asked
+from fusewright.debug.subject import Recording, Subject
+from fusewright.errors import GradientError, InputError
+from fusewright.export import dot, python, stablehlo
+from fusewright.export.bundle import (
+    Bundle,
+    label_of,
+    unique_name,
+    without_held_tensors,
+)
+from fusewright.export.saved import files
+from fusewright.export.structure import Branch, Leaf, Signature, build
+from fusewright.frontend.autograd import Differentiable
+from fusewright.frontend.state import State
+from fusewright.ir.graph import Graph
+from fusewright.ops.binding import bindings
+from fusewright.passes.gradients import backward_graph, is_differentiable, varying_with
+from fusewright.passes.overrides import HANDLERS
+from fusewright.runtime.runner import Runner
+from fusewright.torch_private import without_autocast
+
+
+class Program:
+    """Made by `trace`, `load` and `FusionDefinition.program`. It compiles at its first call."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        signature: Signature | None = None,
+        state: State | None = None,
+        recording: Recording | None = None,
+    ) -> None:
+        """`graph` takes the leaves of the arguments, then the tensors of `state`."""
+        names = list(map(label_of, graph.inputs))
+        self._graph = graph
+        self._signature = signature or Signature.flat(names, len(graph.outputs))
+        self._state = state or State.of({})
+        self._recording = recording
+        self._runner = self._runner_for(graph, recording)
+        self._differentiable: dict[tuple[int, ...], Differentiable] = {}
+        result = self._signature.result
+        self._result: Callable[[list[Any]], Any] = (
+            itemgetter(result.position) if isinstance(result, Leaf) else partial(build, result)
+        )
+        self._quick: Callable[..., list[Any] | None] | None = None
+        """The built-in plan, if the positional arguments are all that it needs."""
+
+    def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:
+        quick = self._quick
+        if quick is not None and not (keywords or HANDLERS):
+            if is_grad_enabled():
+                for x in inputs:  # A loop costs less host time than `any`.
+                    if getattr(x, "requires_grad", False):
+                        return self._call(inputs, keywords)
+            outputs = quick(*inputs)
+            if outputs is not None:
+                return self._result(outputs)
+        return self._call(inputs, keywords)
+
+    def replay(self, /, *inputs: Any, **keywords: Any) -> Any:
+        """Run the recorded ops one by one in PyTorch: no pass, kernel or override is involved."""
+        arguments = self._runner.fitted(self._arguments(inputs, keywords))
+        with without_autocast():
+            if self._recording is None:
+                return self._result(ops.run_reference(self._graph, arguments))
+            return self._result(self._recording.replay(arguments))
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        """The parameters, buffers and other tensors that it reads. These are not copies."""
+        return dict(self._bundle().weights)
+
+    def backward(self) -> Program:
+        """The gradient as a program that stands alone, computing the forward pass again.
+
+        It takes the tensors among the arguments, in order, then a gradient for each output that
+        has one. It returns the gradient of each float argument and parameter, by name.
+        """
+        graph, count, weights = self._graph, self._signature.leaf_count, self._state.read()
+        if any(isinstance(n.op, ops.TorchCall) and not n.op.is_pure for n in graph.nodes):
+            raise GradientError(
+                "this program has effects, such as random draws, that cannot be repeated",
+                hint="differentiate a call of it with autograd",
+            )
+        wanted = [
+            i
+            for i, value in enumerate(graph.inputs)
+            if is_differentiable(value) and (i < count or weights[i - count].requires_grad)
+        ]
+        varying = varying_with(graph.nodes, (graph.inputs[i] for i in wanted))
+        outputs = [i for i, value in enumerate(graph.outputs) if value in varying]
+        joint = backward_graph(graph, wanted, outputs)
+        taken = (*joint.inputs[:count], *joint.inputs[len(graph.inputs) :])
+        used: set[str] = set()
+        keys = tuple(unique_name(label_of(graph.inputs[i]), used) for i in wanted)
+        signature = Signature(
+            Signature.flat(list(map(label_of, taken)), 0).parameters,
+            Branch("dict", tuple(map(Leaf, range(len(wanted)))), keys),
+            self._signature.fixed_layout,
+        )
+        reordered = Graph((*taken, *graph.inputs[count:]), joint.outputs, (), joint.effects)
+        return Program(reordered, signature, self._state)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the graph and the present weights as one safetensors file, atomically."""
+        files.save(self._bundle(), path)
+
+    def to_python(self) -> str:
+        """Source that defines `program` in plain PyTorch. Give it `weights=` if there are any."""
+        return python.to_python(self._bundle())
+
+    def to_dot(self) -> str:
+        return dot.to_dot(self._graph)
+
+    def to_stablehlo(self, /, *inputs: Any, embed_weights: bool = True, **keywords: Any) -> str:
+        """A module for the sizes of these arguments, or else for the sizes that were traced.
+
+        `main` takes the tensors among the arguments in order, then any weights not embedded.
+        """
+        if inputs or keywords:
+            sizes = self._runner.sizes(self._runner.fitted(self._arguments(inputs, keywords)))
+        else:
+            found = bindings([value.node for value in self._graph.inputs])
+            sizes = {binding.symbol: binding.symbol.hint for binding in found}
+        return stablehlo.to_stablehlo(self._bundle(), sizes, embed_weights=embed_weights)
+
+    def __str__(self) -> str:
+        return str(self._graph)
+
+    def __repr__(self) -> str:
+        names = ", ".join(parameter.name for parameter in self._signature.parameters)
+        return f"<Program({names}): {len(self._graph.nodes) - len(self._graph.inputs)} ops>"
+
+    def _arguments(self, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
+        return [*self._signature.flatten(inputs, keywords), *self._state.read()]
+
+    def _call(self, inputs: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        arguments = self._arguments(inputs, keywords)
+        if is_grad_enabled():
+            needed = tuple(i for i, x in enumerate(arguments) if getattr(x, "requires_grad", False))
+            if needed:
+                return self._result(self._run_differentiably(arguments, needed))
+        outputs = self._runner(arguments)
+        if self._quick is None and not HANDLERS:
+            self._quick = self._shortcut()
+        return self._result(outputs)
+
+    def _run_differentiably(self, arguments: list[Any], needed: tuple[int, ...]) -> list[Any]:
+        if needed not in self._differentiable:
+            self._runner.fitted(arguments)
+            runner_for = partial(self._runner_for, recording=None)
+            self._differentiable[needed] = Differentiable(self._graph, needed, runner_for)
+        step = self._differentiable[needed]
+        count = self._signature.leaf_count
+        for position in self._runner.written:
+            if position < count and (position in needed or position in step.writes_gradient):
+                raise GradientError(
+                    f"the program writes into {label_of(self._graph.inputs[position])}, "
+                    "and autograd cannot follow that write",
+                    hint="call it under torch.no_grad(), or return the new value instead",
+                )
+        if step.split.outputs:
+            return step(arguments)
+        with torch.no_grad():
+            return self._runner(arguments)
+
+    def _shortcut(self) -> Callable[..., list[Any] | None] | None:
+        if not self._signature.is_flat or not self._state.is_empty or self._graph.mutations:
+            return None
+        return self._runner.routes.current().try_run
+
+    def _runner_for(self, graph: Graph, recording: Recording | None) -> Runner:
+        fixed = self._signature.fixed_layout and graph.inputs[:1] == self._graph.inputs[:1]
+        return Runner(graph, fixed_layout=fixed, inspect=partial(check_if_asked, graph, recording))
+
+    def _bundle(self) -> Bundle:
+        weights = dict(zip(self._state.names, self._state.read(), strict=True))
+        for value, (name, weight) in zip(
+            self._graph.inputs[self._signature.leaf_count :], weights.items(), strict=True
+        ):
+            if not isinstance(weight, Tensor) or (
+                tuple(weight.shape),
+                weight.dtype,
+                weight.device,
+            ) != (value.shape, value.dtype, value.device):
+                raise InputError(f"{name} is no longer {value.type}", hint="trace the module again")
+        graph, held = without_held_tensors(self._graph, self._state.names)
+        return Bundle(graph, self._signature, weights | held)
+
+
+def load(path: str | os.PathLike[str], device: torch.device | str | None = None) -> Program:
+    """Read what `Program.save` wrote. No code in the file is run, since it holds none."""
+    bundle = files.load(path, device)
+    return Program(bundle.graph, bundle.signature, State.of(bundle.weights))
+
+
+def subject_of(program: Program, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> Subject:
+    """One call of a program, as the debugging tools take it."""
+    arguments = program._runner.fitted(program._arguments(inputs, keywords))
+    return Subject(program._graph, arguments, program._runner.routes.current, program._recording)
+
+
+def bundle_of(program: Program) -> Bundle:
+    return program._bundle()

@@ -1,0 +1,190 @@
+"""`fusewright.trace`: records plain PyTorch code as a program."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from fusewright import ops
+from fusewright.aten import functional, tracing_private
+from fusewright.aten.assumptions import with_checks
+from fusewright.aten.importer import import_graph
+from fusewright.aten.recorder import Recorder, depends_on_data, user_line
+from fusewright.debug.subject import Recording
+from fusewright.errors import InputError, TraceError
+from fusewright.export.structure import (
+    Fixed,
+    Leaf,
+    Parameter,
+    Signature,
+    Tree,
+    build,
+    describe,
+    leaf_paths,
+)
+from fusewright.frontend.program import Program
+from fusewright.frontend.state import ModuleWatch, State
+from fusewright.ir.graph import Graph, Node, Value
+from fusewright.ir.rewrite import rewrite
+from fusewright.runtime.guards import is_plain
+
+_tracing = threading.RLock()
+"""`make_fx` patches global functions while it runs."""
+
+
+def trace(
+    function: Callable[..., Any], /, *inputs: Any, dynamic: bool = False, **keywords: Any
+) -> Program:
+    """Record `function(*inputs, **keywords)` on fake tensors. No tensor is read or changed.
+
+    With `dynamic`, every size of an argument other than 0 and 1 may differ in later calls.
+    """
+    if not callable(function):
+        raise InputError(f"trace: expected a function or a module, got {type(function).__name__}")
+    leaves: list[Any] = []
+    parameters = _parameters(function, inputs, keywords, leaves)
+    labels = _labels(parameters)
+    for label, leaf in zip(labels, leaves, strict=True):
+        if (
+            not isinstance(leaf, Tensor)
+            or not is_plain(leaf)
+            or leaf.device.type not in ("cpu", "cuda")
+        ):
+            raise TraceError(f"{label} must be a plain strided tensor on a CPU or a CUDA device")
+    with _tracing, torch.inference_mode(False), torch.enable_grad():
+        session = _Session(function, parameters, len(inputs))
+        module = session.record([session.fakes.like(x, dynamic=dynamic) for x in leaves])
+        # Whether `contiguous` or `reshape` copied decides where a later write goes.
+        writes_strided = any(map(functional.writes, module.graph.nodes)) and not all(
+            x.is_contiguous() for x in leaves
+        )
+        module = functional.functional(module, session.fakes)
+    imported = import_graph(module)
+    graph = _finished(imported.graph, [*labels, *session.state.names], imported.values)
+    graph = with_checks(graph, session.fakes.assumptions(), imported.sizes)
+    result = _without_constants(session.result, imported.constants)
+    signature = Signature(parameters, result, session.reads_layout or writes_strided)
+    return Program(graph, signature, session.state, Recording(module, imported))
+
+
+class _Session:
+    result: Tree
+    state: State
+    reads_layout: bool
+
+    def __init__(
+        self, function: Callable[..., Any], parameters: Sequence[Parameter], positional: int
+    ) -> None:
+        self.fakes = tracing_private.Fakes()
+        self._function, self._parameters, self._positional = function, parameters, positional
+        self._watch = ModuleWatch(getattr(function, "__self__", function))
+
+    def record(self, inputs: Sequence[Tensor]) -> fx.GraphModule:
+        thread = threading.get_ident()
+
+        def notice(module: nn.Module, _: object) -> None:
+            if threading.get_ident() == thread:
+                self._watch.notice(module)
+
+        try:
+            with nn.modules.module.register_module_forward_pre_hook(notice):
+                return self.fakes.record(lambda *leaves: self._call(leaves), inputs)
+        except tracing_private.DEPENDS_ON_DATA as error:
+            frame = error.__traceback__
+            while frame is not None and frame.tb_next is not None:
+                frame = frame.tb_next
+            raise depends_on_data(user_line(frame and frame.tb_frame)) from error
+
+    def _call(self, leaves: Sequence[Tensor]) -> list[Any]:
+        values = [build(parameter.tree, leaves) for parameter in self._parameters]
+        named = zip(self._parameters[self._positional :], values[self._positional :], strict=True)
+        keywords = {parameter.name: value for parameter, value in named}
+        recorder, outputs = Recorder(self.fakes), list[Any]()
+        try:
+            with recorder:
+                returned = self._function(*values[: self._positional], **keywords)
+        finally:
+            replaced = self._watch.restore(recorder.stand_ins)
+        if replaced:
+            raise TraceError(
+                f"the module replaces its tensor {replaced[0]}, which a program would not do again",
+                hint="update it in place, with copy_",
+            )
+        for parameter, value in zip(self._parameters, values, strict=True):
+            found: list[Any] = []
+            describe(value, found, parameter.name)
+            if list(map(id, found)) != [id(leaves[i]) for i, _ in leaf_paths(parameter.tree)]:
+                raise TraceError(f"the function changes which tensors {parameter.name} holds")
+        self.result = describe(returned, outputs, "the result")
+        outputs = [recorder.stand_in(x) if isinstance(x, Tensor) else x for x in outputs]
+        self.state = self._watch.state(recorder.captured)
+        self.reads_layout = recorder.reads_layout
+        return outputs
+
+
+def _parameters(
+    function: Callable[..., Any],
+    inputs: Sequence[Any],
+    keywords: Mapping[str, Any],
+    leaves: list[Any],
+) -> tuple[Parameter, ...]:
+    """Names and positions come from the function, so later calls may use either."""
+    try:
+        declared = inspect.signature(
+            function.forward if isinstance(function, nn.Module) else function
+        )
+        names = [
+            name
+            for name, parameter in declared.parameters.items()
+            if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+        ]
+    except (TypeError, ValueError):
+        names = []
+    given: list[tuple[str, int | None, Any]] = [
+        (names[i] if i < len(names) else f"arg{i}", i, x) for i, x in enumerate(inputs)
+    ]
+    given += [(k, names.index(k) if k in names else None, x) for k, x in keywords.items()]
+    return tuple(Parameter(name, place, describe(x, leaves, name)) for name, place, x in given)
+
+
+def _labels(parameters: Sequence[Parameter]) -> list[str]:
+    return [
+        parameter.name + "".join(f"[{key!r}]" for key in keys)
+        for parameter in parameters
+        for _, keys in leaf_paths(parameter.tree)
+    ]
+
+
+def _without_constants(tree: Tree, constants: Mapping[int, Any]) -> Tree:
+    """A size that turned out not to vary is no output of the graph."""
+    if isinstance(tree, Leaf):
+        if tree.position in constants:
+            return Fixed(constants[tree.position])
+        return Leaf(tree.position - sum(position < tree.position for position in constants))
+    if isinstance(tree, Fixed):
+        return tree
+    children = tuple(_without_constants(child, constants) for child in tree.children)
+    return dataclasses.replace(tree, children=children)
+
+
+def _finished(graph: Graph, labels: Sequence[str], values: Mapping[fx.Node, Any]) -> Graph:
+    """Inputs get the user's names, and what cannot be differentiated stays in sight."""
+    refusals = tuple(
+        value.node
+        for value in values.values()
+        if isinstance(value, Value) and getattr(value.node.op, "refusal", None)
+    )
+    graph = dataclasses.replace(graph, effects=(*graph.effects, *refusals))
+    names = {value.node.op: label for value, label in zip(graph.inputs, labels, strict=True)}
+
+    def rule(node: Node) -> Value | None:
+        op = node.op
+        return dataclasses.replace(op, label=names[op])() if isinstance(op, ops.Input) else None
+
+    return rewrite(graph, rule)
