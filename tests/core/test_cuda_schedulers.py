@@ -19,9 +19,9 @@ def layer_norm(x):
     return F.layer_norm(x, x.shape[-1:], x[0], x[-1])
 
 
-def layer_norm_backward(x):
+def layer_norm_backward(x, grad=None):
     mean, scale = x[:, :1].float(), x[:, 1:2].float().abs()
-    return workloads.layernorm_backward(x.flip(0), x, x[0], mean, scale)
+    return workloads.layernorm_backward(x.flip(0) if grad is None else grad, x, x[0], mean, scale)
 
 
 def shifted(x):
@@ -74,7 +74,8 @@ CASES = {
     "columns-held": (lambda x: x.softmax(1), (3, 100, 72), BF16, "registers"),
     "columns-staged": (lambda x: x.softmax(0), (3001, 40), BF16, "scratch"),
     "columns-too-long": (lambda x: (x - x.mean(0)) / x.std(0), (70_001, 8), F32, "rfactor"),
-    "both-short": (layer_norm_backward, (1501, 7), BF16, "prefetch"),
+    "both-short": (layer_norm_backward, (1501, 8), BF16, "prefetch"),
+    "both-short-shared": (lambda x: layer_norm_backward(x, x * 2), (1501, 33), BF16, "unswitch"),
     "both": (layer_norm_backward, (301, 776), BF16, "prefetch"),
     "both-peeled": (layer_norm_backward, (301, 1001), BF16, "peel"),
     "both-cluster": (layer_norm_backward, (21, 12_296), F32, "cluster"),

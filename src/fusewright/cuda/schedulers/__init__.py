@@ -32,7 +32,8 @@ def choose_schedule(part: Part, sizes: SizeClass, device: Device) -> Sequence[Sc
         return [schedule_scan(part, sizes, device)]
     swept = swept_axes(part)
     if any(sweep.over != swept for sweep in part.sweeps):
-        return [schedule_rows_and_columns(part, sizes, device)]
+        short = schedule_short_rows(part, sizes, device)
+        return short or [schedule_rows_and_columns(part, sizes, device)]
     if part.axes[-1] not in swept:
         return [schedule_columns(part, sizes, device)]
     return schedule_short_rows(part, sizes, device) or [schedule_rows(part, sizes, device)]

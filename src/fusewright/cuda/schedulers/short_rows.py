@@ -2,55 +2,46 @@
 
 from __future__ import annotations
 
-from fusewright.cuda.device import VECTOR_BYTES, Device
-from fusewright.cuda.schedulers.layout import ceil, power_of_two
+from collections.abc import Mapping, Sequence
+
+from fusewright.cuda.device import VECTOR_BYTES, WARP, Device
+from fusewright.cuda.schedulers.layout import Along, ceil, divide_along, power_of_two
 from fusewright.cuda.schedulers.tiles import copy_tile, tile_loops
 from fusewright.cuda.schedulers.vectors import choose_vectors, consecutive_accesses, widest_lanes
 from fusewright.ir import scalar
 from fusewright.ir.scalar import TRUE, Buffer, Load, Memory, Scalar
-from fusewright.ir.symbolic import known_divisor
+from fusewright.ir.symbolic import Axis, known_divisor
 from fusewright.kernel import sweeps
 from fusewright.kernel.form import Access, Part, Store, store, stride
 from fusewright.kernel.schedule import Loop, Schedule, Storage, swept_axes
 from fusewright.kernel.sizes import SizeClass
 
 THREADS = 128
-ELEMENTS = 16
-"""Of one row that a thread takes, where the row is longer."""
+ELEMENTS = 20
+"""The most of one row that a thread takes."""
 TILE_BYTES = 8192
 MOST_SHARED_BYTES = 48 * 1024
 
 
 def schedule_short_rows(part: Part, sizes: SizeClass, device: Device) -> list[Schedule] | None:
+    """Phases: copy the tiles in, reduce their columns if need be, sweep their rows, copy out."""
     if len(part.axes) < 2 or swept_axes(part) != {part.axes[-1]}:
         return None
-    *_, row, column = part.axes
+    *outer, row, column = part.axes
     accesses, length = consecutive_accesses(part, column), column.extent
-    if not accesses or not isinstance(length, int):
+    if not accesses or not isinstance(length, int) or length > WARP * ELEMENTS:
         return None
     lanes = widest_lanes(accesses)
-    if (
-        choose_vectors(part, column, sizes, may_peel=True).lanes * 2 > lanes
-        or length > 32 * ELEMENTS
-    ):
+    if choose_vectors(part, column, sizes, may_peel=True).lanes * 2 > lanes:
         return None
-
-    def is_run(access: Access) -> bool:
-        start = access.index - row * length - column + sizes.skew(access.buffer, VECTOR_BYTES)
-        is_plain = access.mask is TRUE and not access.lookups
-        adds = isinstance(access, Store) and access.combiner is not None
-        is_dense = stride(access, row) == length and known_divisor(start) % lanes == 0
-        return is_plain and is_dense and not adds
-
-    runs = list(filter(is_run, accesses))
-    team = power_of_two(ceil(length, ELEMENTS + ELEMENTS // 4))
-    row_bytes = length * sum(x.dtype.itemsize for x in runs)
-    unroll = max(min(TILE_BYTES * team // (THREADS * length * VECTOR_BYTES // lanes), 8), 1)
-    rows = THREADS // team * unroll
+    runs = [access for access in accesses if _is_run(access, row, column, lanes, sizes)]
+    team = power_of_two(ceil(length, ELEMENTS))
+    repeats = max(min(TILE_BYTES * team // (THREADS * length * VECTOR_BYTES // lanes), 8), 1)
+    rows = THREADS // team * repeats
+    fits = rows * length * sum(x.dtype.itemsize for x in runs) <= MOST_SHARED_BYTES
     if (
-        not runs
+        not (runs and fits)
         or rows % lanes
-        or rows * row_bytes > MOST_SHARED_BYTES
         or sizes.at_most(row.extent, rows * device.multiprocessors // 8)
     ):
         return None
@@ -61,32 +52,64 @@ def schedule_short_rows(part: Part, sizes: SizeClass, device: Device) -> list[Sc
     }
     reads = {x: scalar.load(tile, index) for x, tile in tiles.items()}
     staged: dict[Scalar, Scalar] = {x: reads[x] for x in runs if isinstance(x, Load)}
-    stores = tuple(
-        store(tiles[s], index, s.value, s.axes) if s in tiles else s for s in part.stores
-    )
-    compute = sweeps.with_two_pass_moments(
-        Part(part.axes, stores).rewritten(known=staged), frozenset([column])
-    )
-    inward = tuple(store(tiles[x], index, x, part.axes) for x in runs if isinstance(x, Load))
-    outward = tuple(
-        store(x.buffer, x.index, reads[x], x.axes) for x in runs if isinstance(x, Store)
-    )
+    stores = (store(tiles[s], index, s.value, s.axes) if s in tiles else s for s in part.stores)
+    tiled = Part(part.axes, tuple(stores)).rewritten(known=staged)
+    by_column = Part(part.axes, tuple(s for s in tiled.stores if s.axes == {column}))
+    by_row = Part(part.axes, tuple(s for s in tiled.stores if s not in by_column.stores))
+    if by_column.stores and (outer or any(sweep.over != {row} for sweep in by_column.sweeps)):
+        return None
+    inward = [store(tiles[x], index, x, part.axes) for x in runs if isinstance(x, Load)]
+    outward = [store(x.buffer, x.index, reads[x], x.axes) for x in runs if isinstance(x, Store)]
+    lengths = {row: rows, column: length}
+    return [
+        *_copy(part, inward, sizes, lengths, lanes),
+        *([_reduce_columns(by_column, sizes, rows, length)] if by_column.stores else []),
+        _sweep_rows(by_row, sizes, lengths, team),
+        *_copy(part, outward, sizes, lengths, lanes),
+    ]
 
-    def copying(stores: tuple[Store, ...]) -> list[Schedule]:
-        if not stores:
-            return []
-        schedule = Schedule(Part(part.axes, stores), sizes)
-        loops = tile_loops(schedule, {row: rows, column: length})
-        copy_tile(schedule, loops[row], loops[column], lanes, THREADS, is_run=True)
-        return [schedule]
 
-    schedule = Schedule(compute, sizes)
-    within = tile_loops(schedule, {row: rows, column: length})[row]
-    _, threads = schedule.split(within, THREADS // team)
+def _is_run(access: Access, row: Axis, column: Axis, lanes: int, sizes: SizeClass) -> bool:
+    start = access.index - row * column.extent - column + sizes.skew(access.buffer, VECTOR_BYTES)
+    is_plain = access.mask is TRUE and not access.lookups
+    adds = isinstance(access, Store) and access.combiner is not None
+    is_dense = stride(access, row) == column.extent and known_divisor(start) % lanes == 0
+    return is_plain and is_dense and not adds
+
+
+def _copy(
+    part: Part, stores: Sequence[Store], sizes: SizeClass, lengths: Mapping[Axis, int], lanes: int
+) -> list[Schedule]:
+    if not stores:
+        return []
+    schedule = Schedule(Part(part.axes, tuple(stores)), sizes)
+    rows, columns = tile_loops(schedule, lengths).values()
+    copy_tile(schedule, rows, columns, lanes, THREADS, is_run=True)
+    return [schedule]
+
+
+def _sweep_rows(part: Part, sizes: SizeClass, lengths: Mapping[Axis, int], team: int) -> Schedule:
+    swept = frozenset(part.axes[-1:])
+    schedule = Schedule(sweeps.with_two_pass_moments(part, swept), sizes, swept)
+    rows, columns = tile_loops(schedule, lengths).values()
+    _, threads = schedule.split(rows, THREADS // team)
     # A thread takes consecutive elements: rows of odd length then start in different banks.
-    members, elements = schedule.split(column, team, inner=False)
+    members, elements = schedule.split(columns, team, inner=False)
     for loop, kind in ((threads, Loop.THREAD), (members, Loop.THREAD), (elements, Loop.UNROLL)):
         schedule.bind(loop, kind)
-    for value in sweeps.crossing_values(compute, schedule.swept):
+    for value in sweeps.crossing_values(schedule.part, swept):
         schedule.stage(value, Storage.REGISTERS)
-    return [*copying(inward), schedule, *copying(outward)]
+    return schedule
+
+
+def _reduce_columns(part: Part, sizes: SizeClass, rows: int, length: int) -> Schedule:
+    schedule, (row, column) = Schedule(part, sizes), part.axes
+    tiles, within = schedule.split(row, rows)
+    schedule.rfactor(tiles)
+    across = min(power_of_two(length), 8 if length < 3 * WARP // 2 else WARP)
+    unroll = max(8 // ceil(length, across), 1)
+    divide_along(schedule, within, Along(THREADS // across, unroll, trips=None))
+    repeats, threads = schedule.split(column, across)
+    schedule.bind(repeats, Loop.UNROLL)
+    schedule.bind(threads, Loop.THREAD)
+    return schedule

@@ -1,0 +1,104 @@
+import itertools
+import random
+
+import pytest
+import torch
+
+from fusewright.errors import ScheduleError
+from fusewright.ir import scalar
+from fusewright.ir.scalar import Buffer
+from fusewright.ir.symbolic import Axis, evaluate, symbol
+from fusewright.kernel.form import Part, store
+from fusewright.kernel.schedule import Loop, Schedule
+from fusewright.kernel.sizes import SizeClass
+from fusewright.ops import combiners
+
+
+def row_sums(rows, columns, sizes=None):
+    row, column = Axis("row", rows), Axis("column", columns)
+    element = scalar.load(Buffer("x", torch.float32, rows * columns), row * columns + column)
+    (total,) = scalar.reduced(combiners.SUM, (element,), [column])
+    part = Part((row, column), (store(Buffer("y", torch.float32, rows), row, total, [row]),))
+    return Schedule(part, SizeClass(sizes or {})), row, column
+
+
+def visited(schedule):
+    """Every (row, column) that the loops reach with no tail against them, peeled ends included."""
+    loops, edge, found = list(schedule.loops), schedule.edge, []
+    lanes = schedule.bound(Loop.VECTOR)
+    for values in itertools.product(*(range(loop.extent) for loop in loops)):
+        at = dict(zip(loops, values, strict=True))
+        has_ends = edge is not None and not any(at[lane] for lane in lanes)
+        for traversal in (schedule.traversal, *([edge.traversal] if has_ends else [])):
+            if all(evaluate(tail.excess, at) < 0 for tail in traversal.tails):
+                found.append(tuple(evaluate(traversal.index[x], at) for x in schedule.part.axes))
+    return sorted(found)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_no_steps_change_which_elements_are_visited(seed):
+    choose = random.Random(seed)
+    rows, columns = choose.randint(1, 6), choose.randint(1, 30)
+    schedule, row, column = row_sums(rows, columns)
+    if seed % 2:
+        schedule.peel(column, 4, row * columns + choose.randrange(4))
+    for _ in range(3):
+        loop = choose.choice([x for x, kind in schedule.loops.items() if kind is Loop.SERIAL])
+        others = [
+            x for x in schedule.bound(Loop.SERIAL, swept=schedule.is_swept(loop)) if x is not loop
+        ]
+        step = choose.randrange(4)
+        if step == 0 and others:
+            schedule.merge(loop, choose.choice(others))
+        elif step == 1:
+            schedule.pad(loop, loop.extent + choose.randint(0, 2))
+        else:
+            schedule.split(loop, choose.randint(1, 4), inner=step == 2)
+    assert visited(schedule) == list(itertools.product(range(rows), range(columns))), str(schedule)
+
+
+def test_a_schedule_prints_as_its_steps():
+    schedule, row, column = row_sums(6, 100)
+    outer, inner = schedule.split(column, 32)
+    schedule.rfactor(outer)
+    schedule.bind(inner, Loop.THREAD)
+    schedule.bind(row, Loop.GRID)
+    assert str(schedule).splitlines() == [
+        "axes(row: 6, column: 100)",
+        "columno, columni = split(column, 32)",
+        "rfactor(columno)",
+        "bind(columno, grid)",
+        "bind(columni, thread)",
+        "bind(row, grid)",
+    ]
+    assert (schedule.blocks, schedule.threads) == (24, 32)
+
+
+@pytest.mark.parametrize(
+    ("step", "reason"),
+    [
+        (lambda s, row, column: s.merge(row, column), "only one of them is reduced"),
+        (lambda s, row, column: s.bind(column, Loop.GRID), "blocks cannot wait"),
+        (lambda s, row, column: s.bind(column, Loop.THREAD), "is not a constant"),
+        (lambda s, row, column: s.bind(row, Loop.VECTOR), "power of two"),
+        (lambda s, row, column: s.rfactor(row), "no reduction runs over it"),
+        (lambda s, row, column: s.split(row, 0), "must be positive"),
+        (lambda s, row, column: s.pad(column, 64), "cannot pad"),
+        (lambda s, row, column: (s.split(row, 2), s.split(row, 2)), "is not one of the loops"),
+        (lambda s, row, column: (s.bind(row, Loop.GRID), s.split(row, 2)), "already bound"),
+    ],
+)
+def test_an_illegal_step_is_refused_with_the_reason(step, reason):
+    columns = symbol("n", 1)
+    with pytest.raises(ScheduleError, match=reason):
+        step(*row_sums(6, columns, {columns: 100}))
+
+
+def test_a_size_class_admits_the_sizes_that_would_answer_alike():
+    n, buffer = symbol("n", 1), Buffer("x", torch.bfloat16, 8)
+    sizes = SizeClass({n: 104}, {buffer: 6})
+    assert (sizes.bound(n), sizes.skew(buffer, 16)) == (128, 3)
+    assert sizes.as_multiple(n, 8) is not None
+    admitted = [value for value in range(1, 300) if sizes.admits({n: value}, {buffer: 6})]
+    assert admitted == list(range(72, 129, 8))
+    assert not sizes.admits({n: 104}, {})
