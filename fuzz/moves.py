@@ -81,7 +81,13 @@ def unary(draft: Draft, x: str) -> str:
     choices = {
         Kind.PLAIN: ["-{0}", "{0} * 2", "{0} + 1", "3 - {0}", "{0} * {0}", "{0} * 0.5"],
         Kind.KINKS: ["{0}.abs()", "{0}.relu()", "{0}.clamp(-2, 3)"],
-        Kind.JUMPS: ["{0} > 0", "{0}.sign()", "{0}.floor()", "{0} % 3", "{0} // 2"],
+        Kind.JUMPS: [
+            "{0} > 0",
+            "{0}.sign()",
+            "{0}.floor()",
+            "{0} % 3",
+            "{0}.div(2, rounding_mode='floor')",
+        ],
         Kind.ROUNDS: ["{0}.tanh()", "{0}.sigmoid()", "F.silu({0})", "({0} * {0} + 1).rsqrt()"],
     }
     (kind,) = draft.rng.choices(list(choices), [6, 3, 2, 2])
@@ -118,7 +124,8 @@ def use_positions(draft: Draft, x: str) -> str:
 def divide(draft: Draft, x: str) -> str:
     """An element that is masked off may hold a zero divisor, which must not be reported."""
     divisors = draft.indices(f"{x}.shape", "0", "divisors")
-    return draft.add(f"{x} {draft.rng.choice(['//', '%'])} {divisors}", Kind.JUMPS)
+    texts = [f"{x}.div({divisors}, rounding_mode='floor')", f"{x} % {divisors}"]
+    return draft.add(draft.rng.choice(texts), Kind.JUMPS)
 
 
 def cast(draft: Draft, x: str) -> str:

@@ -19,6 +19,11 @@ def kernels_of(fn, *inputs):
     accuracy.check(lambda *given: [fn(*given), given], inputs, [plan(*ours), ours])
     description = plan.describe(inputs)
     assert description.calls == []
+    homes = {
+        plan.recipe.home(x) == plan.recipe.home(y)
+        for x, y in plan.recipe.placement.mutations.items()
+    }
+    assert homes <= {True}, "a mutation is computed elsewhere and copied in"
     return description.kernels
 
 
@@ -68,6 +73,35 @@ def test_keys_and_values_at_loaded_positions_move_only_the_new_bytes():
     cache, new, positions = whole(2, 4, 500, 16), whole(2, 4, 2, 16), torch.tensor([499, 3])
     (kernel,) = kernels_of(fn, cache, -cache, positions, new)
     assert kernel.bytes_moved == 3 * new.nbytes + positions.nbytes
+
+
+def add_to_a_row(cache, row):
+    cache[7] += row
+    return []
+
+
+def shift_rows(cache, row):
+    for i in range(1, 4):
+        cache[i] = cache[i - 1] + row
+    return []
+
+
+def add_at_loaded_positions(cache, row):
+    cache[row[:3].long().abs() * 0 + torch.arange(3)] *= row
+    return []
+
+
+def exchange_a_row(cache, row):
+    old = cache[7] * 2
+    cache[7] = row
+    return [old]
+
+
+@pytest.mark.parametrize("fn", [add_to_a_row, shift_rows, add_at_loaded_positions, exchange_a_row])
+def test_an_update_that_reads_its_own_base_does_not_copy_it(fn):
+    cache = whole(1000, 8)
+    kernels = kernels_of(fn, cache, whole(8))
+    assert 0 < sum(kernel.bytes_moved for kernel in kernels) < cache.nbytes / 20
 
 
 def test_a_foreach_step_is_packed_into_few_launches():

@@ -109,7 +109,7 @@ def test_a_failure_shrinks_to_a_small_script_that_runs_alone(monkeypatch, tmp_pa
     assert is_wrong(small)
     assert sum(not step.feed for step in small.live_steps(with_shapes=False)) <= 2
     script = {"__name__": "__main__"}
-    with pytest.raises(AssertionError, match="not (close|equal)"):
+    with pytest.raises(AssertionError, match=r"not (close|equal)"):
         exec(script_of(small), script)
     monkeypatch.undo()
     exec(script_of(small), script)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from robustness.graphs import plan_of
 
 from benchmarks import scaling
 from fusewright.errors import LimitError
@@ -47,6 +48,16 @@ def test_a_large_graph_is_right(name, share):
     theirs = [x.clone() for x in ours]
     actual, expected = compile_graph(graph)(*ours), run_reference(graph, theirs)
     torch.testing.assert_close([*actual, *ours], [*expected, *theirs])
+
+
+def test_a_chain_of_gathers_of_a_tensor_by_itself_is_not_lowered_as_a_tree():
+    def fn(indices):
+        for _ in range(30):
+            indices = indices[indices]
+        return indices
+
+    indices = torch.arange(7).roll(1)
+    assert torch.equal(plan_of(fn, indices)(indices)[0], fn(indices))
 
 
 def test_indices_stay_short_in_a_chain_of_unaligned_reshapes():

@@ -105,7 +105,9 @@ class Inliner:
         assert isinstance(value.node.op, ops.Map)
         depth, divisions, work, count = 0, 0, value.node.op.cost, _count(value)
         reads: dict[Value, int] = {}
-        for operand in dict.fromkeys(value.node.operands):
+        # A gather or a cat that takes one value twice reads it at two indices.
+        is_aligned = isinstance(value.node.op, ops.Elementwise | ops.Where)
+        for operand in dict.fromkeys(value.node.operands) if is_aligned else value.node.operands:
             if operand in in_memory:
                 reads[operand] = _count_distinct(operand) * operand.dtype.itemsize
             else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -40,6 +41,8 @@ class Statement:
     device: torch.device
     is_whole: bool = True
     """Whether it alone defines every element of its buffers, so that readers may fuse with it."""
+    replaces: Buffer | None = None
+    """For the copy of an update's base, the buffer that makes it free by being dead by then."""
 
     @cached_property
     def loads(self) -> list[Load]:
@@ -213,25 +216,44 @@ class _Placer:
 
     def _update(self, node: Node, op: ops.Update) -> None:
         (result,), base = node.results, node.operands[0]
-        strides = layout.dense_strides(result.shape)
+        strides, replaced = layout.dense_strides(result.shape), None
+        windows = ChainMap[Value, Window]({}, self._windows)
         if op.has_base and (source := self._windows.get(base)) is not None:
             # The base's own strides let the result take over its memory.
-            owner = self.placement.allocations[source.buffer].value
-            if layout.is_dense(base.shape, source.strides) or (
-                owner is base and base in self._mutated
-            ):
+            owner = self.placement.allocations[source.buffer]
+            is_mutated = owner.value is base and base in self._mutated
+            if is_mutated or layout.is_dense(base.shape, source.strides):
                 strides = source.strides
+            if is_mutated or owner.is_own:
+                replaced = source.buffer
+                windows.update(self._set_aside(node.operands[1:], replaced))
         window = self._allocate(result, strides)
         if op.has_base:
             lowering = Lowering(self._windows, self._names)
             index = lowering.new_axes(base.shape)
             copy = ops.Write(index, index, lowering.site(node, index).read(base, index))
-            self._add(node, lowering, [(window, copy)], is_whole=False)
-        lowering = Lowering(self._windows, self._names)
+            self._add(node, lowering, [(window, copy)], is_whole=False, replaces=replaced)
+        lowering = Lowering(windows, self._names)
         writes = op.writes(lowering.site(node, ()))
         # Masked scatters over the same axes are one statement, so that they share their work.
         for _, alike in itertools.groupby(writes, lambda x: x.domain if x.is_distinct else id(x)):
             self._add(node, lowering, [(window, write) for write in alike], is_whole=False)
+
+    def _set_aside(self, values: Sequence[Value], buffer: Buffer) -> dict[Value, Window]:
+        """Copies of the values that read `buffer`. They cost less than a copy of all of it."""
+        copies = {}
+        for value in dict.fromkeys(values):
+            lowering = Lowering(self._windows, self._names)
+            element = lowering.element(value, lowering.new_axes(value.shape))
+            reads = (x.buffer for x in scalar.walk([element]) if isinstance(x, Load))
+            if (
+                buffer in reads
+                and value.type.typical_bytes < hint(buffer.size) * buffer.dtype.itemsize
+            ):
+                copy = ops.materialize(value, private=True)
+                self._define(copy.node)
+                copies[value] = self._windows[copy]
+        return copies
 
     def _add(
         self,
@@ -240,13 +262,15 @@ class _Placer:
         writes: Sequence[tuple[Window, ops.Write]],
         *,
         is_whole: bool,
+        replaces: Buffer | None = None,
     ) -> None:
         stores = tuple(lowering.store(window, write) for window, write in writes)
         domain = (axis for axis in writes[0][1].domain if isinstance(axis, Axis))
         axes = domain if isinstance(node.op, ops.Update) else lowering.axes
         nodes = (node,) if isinstance(node.op, ops.Assemble) else tuple(lowering.nodes)
         device = node.results[0].device
-        self.placement.items.append(Statement(Part(tuple(axes), stores), nodes, device, is_whole))
+        part = Part(tuple(axes), stores)
+        self.placement.items.append(Statement(part, nodes, device, is_whole, replaces))
 
 
 def _following_reads(shape: Shape, index: Index, values: Sequence[Scalar]) -> Shape:

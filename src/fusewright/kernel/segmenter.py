@@ -101,9 +101,13 @@ class _Segmenter:
         return [*steps, _packed_segment(packed)] if packed else steps
 
     def _add(
-        self, work: Space | Call, reads: Collection[Buffer], writes: Collection[Buffer]
+        self,
+        work: Space | Call,
+        reads: Collection[Buffer],
+        writes: Collection[Buffer],
+        after: Iterable[_Group] = (),
     ) -> _Group:
-        waits = list(self._fence)
+        waits = [*self._fence, *after]
         for buffer in reads:
             if len(self._writers[buffer]) > MAX_WRITERS:
                 self._writers[buffer] = [self._new_group(None, self._writers[buffer])]
@@ -140,7 +144,8 @@ class _Segmenter:
             for index in integers_in(node):
                 self._unifier.refine(index)
         space = Space.of(statement)
-        group = self._add(space, space.loads, space.stores)
+        earlier = self._readers[statement.replaces][-MAX_CANDIDATES:] if statement.replaces else []
+        group = self._add(space, space.loads, space.stores, earlier)
         for candidate in self._candidates(statement, group):
             if candidate.current is not group.current:
                 self._try_to_merge(candidate.current, group.current)
@@ -236,7 +241,7 @@ def _can_pack(packed: dict[_Group, Part], group: _Group, part: Part) -> bool:
         and not any(other in group.before for other in packed)
         # Parts share a block shape and a register budget, so only like goes with like.
         and len({tuple(type(sweep) for sweep in other.sweeps) for other in parts}) == 1
-        and all(max(other.levels.values()) <= 1 and len(other.sweeps) <= 1 for other in parts)
+        and all(max(other.levels.values(), default=0) <= 1 and len(other.sweeps) <= 1 for other in parts)
         and sum(len(other.accesses) for other in parts) <= MAX_PACKED_BUFFERS
     )
 
