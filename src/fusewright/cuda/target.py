@@ -6,11 +6,10 @@ from collections.abc import Sequence
 
 from fusewright.cuda import emitter
 from fusewright.cuda.device import VECTOR_BYTES, Device
+from fusewright.cuda.rewrites import cheapen
 from fusewright.cuda.schedulers import choose_schedule
 from fusewright.cuda.schedulers.scans import chunk_length
 from fusewright.cuda.teamwork import WarpCrew
-from fusewright.ir import dtypes, scalar
-from fusewright.ir.scalar import Apply, Constant, Scalar
 from fusewright.kernel.form import Part
 from fusewright.kernel.loops import LoopFunction
 from fusewright.kernel.schedule import Schedule
@@ -30,27 +29,7 @@ class CudaTarget:
         return chunk_length(part, sizes, self.device)
 
     def schedule(self, part: Part, sizes: SizeClass) -> Sequence[Schedule]:
-        return choose_schedule(part.rewritten(_in_pairs), sizes, self.device)
+        return choose_schedule(cheapen(part, sizes), sizes, self.device)
 
     def emit(self, function: LoopFunction) -> str:
         return emitter.emit(function)
-
-
-def _in_pairs(node: Scalar) -> Scalar | None:
-    """Widen, add or multiply, and round again is one packed instruction, with the same result."""
-    match node:
-        case Apply("cast", [Apply("add" | "sub" | "mul" as name, wide)]) if (
-            node.dtype in dtypes.HALVES
-        ):
-            narrow = [x for x in (_narrowed(operand, node) for operand in wide) if x is not None]
-            return Apply(name, tuple(narrow), node.dtype) if len(narrow) == len(wide) else None
-    return None
-
-
-def _narrowed(wide: Scalar, like: Scalar) -> Scalar | None:
-    match wide:
-        case Apply("cast", [narrow]) if narrow.dtype is like.dtype:
-            return narrow
-        case Constant() if dtypes.convert(wide.value, like.dtype) == wide.value:
-            return scalar.cast(wide, like.dtype)
-    return None

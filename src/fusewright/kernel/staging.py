@@ -87,6 +87,8 @@ class Staging:
         builder, ahead = self.values.builder, self.schedule.prefetched
         distance = ahead[1] if ahead else 0
         current = {key: builder.fetch(variable) for key, variable in self._next.items()}
+        edges = [(load, x) for x in self.instances if x.is_edge for load in self._copied]
+        ends = {key: self.values.of(*key) for key in edges if key not in current}
         if self._copied:
             self._copy(ahead[0] + distance if ahead else None)
         for (load, instance), variable in self._next.items():
@@ -95,11 +97,11 @@ class Staging:
             builder.append(loops.Assign(variable, following))
         for (load, instance), value in current.items():
             self.values.define(load, instance, value)
-        for instance in self.instances:
-            for load in self._copied if instance.is_edge else ():
-                self.values.of(load, instance)
         if self._copied:
             builder.intrinsic("await", builder.constant(distance, torch.int32))
+        for (load, instance), value in ends.items():
+            if value.dtype in dtypes.HALVES:  # Or it is widened, and so awaited, where it is read.
+                self.values.define(load, instance, builder.opaque(value))
 
     def between_sweeps(self) -> None:
         """Drop what is not staged, so that it does not stay in registers."""

@@ -36,6 +36,8 @@ REGISTER_VECTORS = 2048
 STAGED_BYTES = 56 * 1024
 """Shared memory for one block, such that four fit and some always have reads in flight."""
 STAGED_THREADS = 256
+LOOP_COST = 0.15
+"""Of one step of a loop along the row, beside the work on one vector."""
 STREAMING_THREADS = 256
 
 
@@ -93,10 +95,9 @@ def in_shared_memory(
     options = [
         Along(threads, unroll, cluster, trips=ceil(share, threads * unroll))
         for threads in range(most, most * 5 // 8, -step)
-        for unroll in (2, 3, 1)
+        for unroll in (1, 2, 3)
     ]
-    tightest = min(option.chunk * (option.trips or 1) for option in options)
-    along = next(x for x in options if x.chunk * (x.trips or 1) <= 1.03 * tightest)
+    along = min(options, key=lambda x: x.chunk * (x.trips or 1) * (1 + LOOP_COST / x.unroll))
     fits = (
         along.threads * along.unroll * (along.trips or 1) * vector_bytes * across
         <= device.shared_bytes - 4096
