@@ -71,9 +71,8 @@ class Campaign:
         try:
             program = sandbox.call(generate, seed)
             script = sandbox.call(script_of, program, TARGETS[self.target])
-        except (ChildProcessError, TimeoutError, Unfit) as fault:
-            # Only eager has run. It has its own faults, on empty and expanded tensors above all.
-            print(f"seed {seed}: eager failed while it was drawn: {fault}", flush=True)
+        except Exception as fault:  # Only eager has run, so the compiler is not to blame.
+            print(f"seed {seed} could not be drawn: {fault!r}", flush=True)
             with self._lock:
                 self.outcomes[Outcome.NOT_TRACED] += 1
             return

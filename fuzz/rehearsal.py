@@ -18,6 +18,7 @@ from fuzz.program import Kind, Step
 MAX_ELEMENTS = 1 << 20
 MAX_RANK = 6
 MAX_MAGNITUDE = 1 << 22
+_REFUSALS = (ArithmeticError, AssertionError, IndexError, RuntimeError, TypeError, ValueError)
 _WHOLE_UP_TO = {torch.bfloat16: 1 << 8, torch.float16: 1 << 11}
 
 
@@ -46,7 +47,7 @@ class Rehearsal:
         """Raises `Unfit`, having changed nothing."""
         try:
             value = self._argument(step) if step.feed else self._computed(step)
-        except (RuntimeError, IndexError, TypeError, ValueError, ZeroDivisionError) as refusal:
+        except _REFUSALS as refusal:
             raise Unfit(f"{step.text}: {refusal}") from refusal
         self.values[step.name] = value
 

@@ -58,7 +58,8 @@ def through_make_fx(
 ) -> Runner:
     """Several times quicker than Dynamo, and puts forward and backward in one graph."""
     mode: Literal["symbolic", "fake"] = "symbolic" if dynamic else "fake"
-    modules = [make_fx(function, tracing_mode=mode)(*examples)]
+    with torch.autograd.set_multithreading_enabled(False):
+        modules = [make_fx(function, tracing_mode=mode)(*examples)]
     examples = [x.detach() for x in examples]
     if any(map(_mutates, modules[0].graph.nodes)):
         modules.append(make_fx(torch.func.functionalize(modules[0]), tracing_mode=mode)(*examples))

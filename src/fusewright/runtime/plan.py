@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import linecache
 import weakref
@@ -154,9 +155,16 @@ class Plan:
         targets = {mutation.target for mutation in self.graph.mutations}
         given = list(zip(self.graph.inputs, arguments, strict=True))
         written = [argument for value, argument in given if value in targets]
-        for first, second in itertools.combinations(written, 2):
-            if overlap(first, second):
-                raise InputError("two arguments that are both written share memory")
+        # Sorted, since an optimiser step writes too many tensors to try every pair.
+        spans = sorted(_span(x) for x in written if x.numel())
+        if any(later[0] < earlier[1] for earlier, later in itertools.pairwise(spans)):
+            raise InputError("two arguments that are both written share memory")
+
+        def is_written(x: Tensor) -> bool:
+            start, end = _span(x)
+            before = bisect.bisect_left(spans, (end,))
+            return bool(x.numel() and before) and spans[before - 1][1] > start
+
         if any(
             n > 1 and step == 0
             for x in written
@@ -166,7 +174,7 @@ class Plan:
         torch.autograd.graph.increment_version([x for x in written if not x.is_inference()])
         return [
             with_strides(x, x.stride(), copy=True)
-            if value not in targets and value.device != HOST and any(overlap(x, w) for w in written)
+            if value not in targets and value.device != HOST and is_written(x)
             else x
             for value, x in given
         ]
@@ -176,11 +184,13 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def overlap(a: Tensor, b: Tensor) -> bool:
-    def end(x: Tensor) -> int:
-        last = sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
-        return x.data_ptr() + (last + 1) * x.element_size()
+    (a_start, a_end), (b_start, b_end) = _span(a), _span(b)
+    return bool(a.numel() and b.numel()) and a_start < b_end and b_start < a_end
 
-    return bool(a.numel() and b.numel()) and a.data_ptr() < end(b) and b.data_ptr() < end(a)
+
+def _span(x: Tensor) -> tuple[int, int]:
+    last = sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
+    return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()
 
 
 def _describe(step: KernelStep, known: dict[Symbol, int]) -> KernelDescription:
