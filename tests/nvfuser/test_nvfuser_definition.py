@@ -152,7 +152,7 @@ def test_the_executor_shows_its_kernels(device):
     assert not hasattr(fd, "fec")
     fd.execute(inputs)
     assert fd.fec.is_compiled(inputs) and not fd.fec.is_compiled([inputs[0][:1]])
-    assert ("__global__" if device.type == "cuda" else "define ") in fd.fec.get_cuda_kernel(inputs)
+    assert ("KERNEL(" if device.type == "cuda" else "define ") in fd.fec.get_cuda_kernel(inputs)
     assert "axes(" in fd.fec.get_scheduled_ir(inputs) == fd.fec.get_most_recent_scheduled_ir()
     assert fd.fec.get_output_shardings() == []
 

@@ -91,6 +91,17 @@ def test_complex_branch_cuts_and_large_values(device, dtype):
         check_table(narrowed, [z], device)
 
 
+def test_complex_infinities_and_nans_follow_the_c_standard(device):
+    parts = [0.0, 1.0, -2.5, math.inf, -math.inf, math.nan]
+    z = torch.tensor([complex(a, b) for a, b in itertools.product(parts, parts)])
+    names = ["abs", "acos", "asin", "atan", "acosh", "asinh", "atanh", "cosh", "exp", "log", "sqrt"]
+    check_table(
+        {name: lambda x, name=name: getattr(torch, name)(z).to(x.device) for name in names},
+        [z],
+        device,
+    )
+
+
 @pytest.mark.parametrize("dtype", REALS)
 def test_dtype_is_kept(device, dtype):
     def through_double(function):

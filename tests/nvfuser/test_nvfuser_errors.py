@@ -104,6 +104,7 @@ FAULTS = [
     ("Integer or boolean input is required", lambda fd, x: fd.ops.bitwise_and(x, 1)),
     ("must have integral type", lambda fd, x: fd.ops.gcd(typed(fd, T.Bool), 1)),
     ("must have integral type", lambda fd, x: fd.ops.logical_right_shift(x, 1)),
+    ("dropout_p or the legacy scale", lambda fd, x: fd.ops.sdpfa_fwd(x, x, x, None, None, 0.5)),
     ("imag is not supported", lambda fd, x: fd.ops.imag(x)),
     ("not defined for complex", lambda fd, x: fd.ops.lt(x, 1j)),
     ("only create floating point types", lambda fd, x: fd.ops.rand_like(typed(fd, T.Int))),

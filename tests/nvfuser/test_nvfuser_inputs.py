@@ -27,6 +27,7 @@ BAD_INPUTS = [
         "input 1, .*to be bound to a tensor of dtype float, but got a tensor of dtype __half",
     ),
     (lambda ones: [ones(4, 3).to("meta"), 1.0], "input 1, .*to be on device .* on meta"),
+    (lambda ones: [ones(4, 3).to_sparse(), 1.0], "input 1, .*to be a plain strided tensor"),
     (lambda ones: [ones(4, 2), 1.0], "input 1, .*to have size 3 on axis 1, but got 2"),
     (
         lambda ones: [ones(5, 3), 1.0],

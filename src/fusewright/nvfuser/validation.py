@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fusewright.errors import FusewrightError
 from fusewright.ir.symbolic import hint, product
-from fusewright.nvfuser.datatypes import NARROW_FLOATS, TORCH_DTYPES, Category, real_type
+from fusewright.nvfuser.datatypes import FLOAT8, TORCH_DTYPES, Category, real_type
 from fusewright.nvfuser.enums import DataType
 from fusewright.nvfuser.record.fusion import Fusion
 from fusewright.nvfuser.record.statements import Expr, Val
@@ -21,8 +21,12 @@ from fusewright.nvfuser.translation.inputs import Device, choose_device, plain_a
 from fusewright.ops import run_reference
 from fusewright.ops.boundary import with_strides
 
-_FLOAT_TOLERANCE = 2e-6
-_HALF_TOLERANCE = 4e-3
+_TOLERANCES = {
+    DataType.Double: 1e-10,
+    DataType.Float: 2e-6,
+    DataType.Half: 4e-3,
+    DataType.BFloat16: 3.2e-2,  # As many of its last places as Half is allowed.
+}
 _LONGEST_FLOAT_TOLERANCE = 7e-3
 _SUMMING = ("sum", "prod", "welford", "cumsum", "cumprod", "matmul", "linear", "grouped_mm")
 
@@ -68,8 +72,8 @@ def get_val_tolerances(
     tolerances = []
     for output in fusion.returned:
         base = roughest.get(output, 0) if output.category >= Category.FLOAT else 0
-        # Rounding errors of independent terms grow as the root of their number.
-        limit = max(_LONGEST_FLOAT_TOLERANCE, 64 * base)
+        # Rounding errors of independent terms grow about as the root of their number.
+        limit = max(_LONGEST_FLOAT_TOLERANCE, 16 * base)
         absolute = min(base * terms.get(output, 1) ** 0.6, limit)
         tolerances.append((absolute, max(base, absolute / 100)))
     return tolerances
@@ -77,10 +81,9 @@ def get_val_tolerances(
 
 def _base_tolerance(tensor: TensorView) -> float:
     data_type = real_type(tensor.data_type)
-    if data_type in NARROW_FLOATS:
-        is_packed = data_type is DataType.Float4_e2m1fn
-        return 0 if is_packed else max(_HALF_TOLERANCE, torch.finfo(TORCH_DTYPES[data_type]).eps)
-    return {DataType.Float: _FLOAT_TOLERANCE, DataType.Double: 1e-10}.get(data_type, 0)
+    if data_type in FLOAT8:
+        return torch.finfo(TORCH_DTYPES[data_type]).eps
+    return _TOLERANCES.get(data_type, 0)
 
 
 def compare_outputs(

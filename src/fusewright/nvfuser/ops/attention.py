@@ -36,6 +36,15 @@ def sdpfa_fwd(*arguments: Any, **keywords: Any) -> tuple[TensorView, ...]:
     """
     if any(isinstance(x, Scalar | Number) for x in arguments[3:5]):
         arguments = (*arguments[:3], None, None, *arguments[3:])
+    elif (
+        len(arguments) == 6
+        and not keywords
+        and arguments[3] is arguments[4] is None is not arguments[5]
+    ):
+        refuse(
+            "sdpfa_fwd: after two Nones, a last argument could be dropout_p or the legacy scale",
+            hint="pass it by keyword",
+        )
     return _Current.sdpfa_fwd(*arguments, **keywords)
 
 

@@ -101,14 +101,18 @@ class Anchoring:
             t.values[operand] = plain
 
     def after(self, tensor: TensorView, parts: Parts) -> Parts:
-        for run in self._runs(tensor) if self._is_wanted(tensor) else ():
-            if not any(axis.is_reduction() for axis in run.axes):
+        runs = self._runs(tensor) if self._is_wanted(tensor) else []
+        reducing = [run for run in runs if any(axis.is_reduction() for axis in run.axes)]
+        for run in runs[max(len(reducing) - 1, 0) :]:
+            if run not in reducing:
                 parts = tuple(map(Anchored(run), parts))
             if self._ends_kernel(run.stages[-1]):
                 parts = tuple(map(ops.Boundary(), parts))
         return parts
 
     def _is_wanted(self, tensor: TensorView) -> bool:
+        if tensor.producer is not None and tensor.producer.name in ("linear", "matmul"):
+            return False  # A library runs its loops.
         return len(tensor.stages) > 1 or is_scheduled(tensor)
 
     def _ends_kernel(self, stage: TensorView) -> bool:

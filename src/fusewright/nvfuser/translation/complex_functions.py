@@ -88,9 +88,7 @@ def _div(z: Parts, w: Parts) -> Parts:
 
 
 def _reciprocal(z: Parts) -> Parts:
-    zero = ops.full_like(z[0], 0)
-    vanishing = e.copysign(zero, z[0]), e.copysign(zero, -z[1])
-    return _choose(_isinf(z), vanishing, _div(_constant(z, 1), z))
+    return _div(_constant(z, 1), z)
 
 
 def magnitude(z: Parts) -> Value:
@@ -174,23 +172,24 @@ def _bounded(z: Parts) -> Parts:
     return tuple(where(e.isinf(x), e.copysign(ops.full_like(x, _HUGE), x), x) for x in z)
 
 
-def _unbounded(z: Parts, height: Value, sign: Value) -> Value:
-    """The logarithmic part of an inverse function, which is infinite where `z` is."""
-    return where(_isinf(z), e.copysign(ops.full_like(height, math.inf), sign), height)
+def _unbounded(z: Parts, angle: Value, height: Value, sign: Value) -> Parts:
+    """An inverse function of `_bounded(z)`, taken to its limit where `z` is infinite."""
+    angle = where(_isinf(z) & e.lt(e.abs(angle), _HUGE**-0.5), angle * 0, angle)
+    return angle, where(_isinf(z), e.copysign(ops.full_like(height, math.inf), sign), height)
 
 
 def _asin(z: Parts) -> Parts:
     a, b = _bounded(z)
     p, q = _sqrt((1 - a, -b)), _sqrt((1 + a, b))
     real = where(e.eq(a, 0), a, e.atan2(a, p[0] * q[0] - p[1] * q[1]))
-    return real, _unbounded(z, e.asinh(p[0] * q[1] - p[1] * q[0]), b)
+    return _unbounded(z, real, e.asinh(p[0] * q[1] - p[1] * q[0]), b)
 
 
 def _acos(z: Parts) -> Parts:
     a, b = _bounded(z)
     p, q = _sqrt((1 - a, -b)), _sqrt((1 + a, b))
     real = where(e.eq(a, 0), math.pi / 2, 2 * e.atan2(p[0], q[0]))
-    return real, _unbounded(z, e.asinh(q[0] * p[1] - q[1] * p[0]), -b)
+    return _unbounded(z, real, e.asinh(q[0] * p[1] - q[1] * p[0]), -b)
 
 
 def _acosh(z: Parts) -> Parts:

@@ -31,6 +31,7 @@ from fusewright.nvfuser.record.tensor_view import Declaration, TensorView
 from fusewright.nvfuser.translation import minifloats
 from fusewright.nvfuser.translation.parts import Parts, call, convert, split
 from fusewright.nvfuser.translation.translator import Translator
+from fusewright.runtime.guards import is_plain
 
 Device: TypeAlias = int | str | torch.device | None
 
@@ -100,9 +101,11 @@ def _plain_tensor(position: int, parameter: Operand, argument: Any) -> Tensor:
             f"to be bound to a tensor of dtype {CPP_NAMES[parameter.data_type]}, "
             f"but got a tensor of dtype {_type_name(argument.dtype)}",
         )
-    if argument.layout is not torch.strided:
-        _refuse(position, parameter, f"to be a strided tensor, but got {argument.layout}")
-    return argument.resolve_neg()
+    tensor = argument.resolve_neg() if argument.is_neg() else argument
+    if not is_plain(tensor):
+        found = f"{type(tensor).__name__} ({tensor.layout})"
+        _refuse(position, parameter, f"to be a plain strided tensor, but got {found}")
+    return tensor
 
 
 def is_cpu_scalar(parameter: Operand) -> bool:

@@ -47,6 +47,8 @@ def add_outputs(t: Translator) -> tuple[tuple[Value, ...], tuple[Mutation, ...]]
 
 
 def _view_of_input(t: Translator, tensor: TensorView) -> Value | None:
+    if is_cpu_scalar(tensor):
+        return t.inputs[t.position(tensor)]
     base = tensor
     while base.producer is not None and base.producer.name in _VIEWS:
         base = base.producer.arguments[0]
@@ -74,7 +76,7 @@ def _strides(tensor: TensorView, shape: Shape, order: tuple[int, ...]) -> Shape:
 
 
 def _mutation(t: Translator, target: TensorView, value: TensorView) -> Mutation:
-    position = next(n for n, x in enumerate(t.fusion.parameters) if x is target)
+    position = t.position(target)
     held, actual = t.inputs[position], t.arguments[position]
     places = zip(actual.shape, actual.stride(), strict=True)
     if actual.numel() and any(size > 1 and stride == 0 for size, stride in places):

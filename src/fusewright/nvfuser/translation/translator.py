@@ -72,6 +72,9 @@ class Translator:
         assert isinstance(result, Operand)
         return result
 
+    def position(self, parameter: Operand) -> int:
+        return next(n for n, x in enumerate(self.fusion.parameters) if x is parameter)
+
     def fail(self, problem: str) -> NoReturn:
         raise InputError(problem, at=self.source)
 
@@ -131,10 +134,8 @@ class Translator:
         """A scalar as the argument of a library call."""
         if scalar is None:
             return None
-        for parameter, value in zip(self.fusion.parameters, self.inputs, strict=True):
-            if parameter is scalar:
-                return value
-        return self.number(scalar)
+        is_input = self.fusion.is_input(scalar)
+        return self.inputs[self.position(scalar)] if is_input else self.number(scalar)
 
     def size(self, place: Place) -> Int:
         return self.shape(place[0])[place[1]]
@@ -143,9 +144,8 @@ class Translator:
         """An axis by the name of the input that gave it its size, if one did."""
         tensor, dim = place
         tensor, dim = tensor.size(dim).size_of or place
-        for position, parameter in enumerate(self.fusion.parameters):
-            if parameter is tensor:
-                return f"axis {dim} of input {position} ({tensor.name})"
+        if self.fusion.is_input(tensor):
+            return f"axis {dim} of input {self.position(tensor)} ({tensor.name})"
         return f"axis {dim} of {tensor.name}"
 
     def matched(self, places: Sequence[Place]) -> Int:
