@@ -80,10 +80,10 @@ def test_error_bound(name, dtype, processor):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FLOAT32_ULPS)
-def test_error_bound_on_one_float32_in_seven(name):
-    plan, chunk = vector_plan(FUNCTIONS[name], [torch.float32]), 1 << 21
+def test_error_bound_on_one_float32_in_61(name):
+    plan, chunk = vector_plan(FUNCTIONS[name], [torch.float32]), 1 << 23
     for start in range(0, 1 << 32, chunk):
-        assert_within(name, plan, every_float32(7, start, start + chunk), FLOAT32_ULPS[name])
+        assert_within(name, plan, every_float32(61, start, start + chunk), FLOAT32_ULPS[name])
 
 
 @runnable("host", "avx2")

@@ -16,7 +16,7 @@ SUMMED_COPIES = 8
 
 
 def schedule_ragged(part: Part, sizes: SizeClass, processor: Processor) -> Schedule | None:
-    ragged = ragged_slots(part) or skipped_rows(part)
+    ragged = ragged_slots(part, sizes) or skipped_rows(part)
     if ragged is None or colliding_axes(part):
         return None
     inner, slots = part.axes[-1], ragged.axis

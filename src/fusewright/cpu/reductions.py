@@ -10,7 +10,7 @@ from fusewright.cpu.collisions import colliding_axes
 from fusewright.cpu.processor import Processor
 from fusewright.cpu.tiling import GRAIN, elements
 from fusewright.ir.scalar import Component, Load, Reduce, Scalar, Scan, walk
-from fusewright.ir.symbolic import Axis, coefficient, hint, product
+from fusewright.ir.symbolic import Axis, product
 from fusewright.kernel.form import Part, stride
 from fusewright.kernel.schedule import Loop, Schedule, Storage, swept_axes
 from fusewright.kernel.sizes import SizeClass
@@ -103,9 +103,7 @@ def _swept_loops(schedule: Schedule) -> list[Axis]:
     """Outermost first. A scan's become one loop, which runs in the order of the scan."""
     loops = [axis for axis in schedule.part.axes if axis in schedule.swept]
     for scan in schedule.part.find(Scan)[:1]:
-        steps = {axis: coefficient(scan.index, axis) for axis in loops}
-        loops.sort(key=lambda axis: 0 if (step := steps[axis]) is None else -hint(step))
-        return [reduce(schedule.merge, loops)]
+        return [reduce(schedule.merge, scan.order)]
     return loops
 
 

@@ -44,7 +44,7 @@ _FORMATS = {
     ),
 }
 _SHORT_EXP = (1, 0.9999997, 0.4999915, 0.16667648, 0.041897874, 0.008289737)
-_SHORT_EXP2 = (1, 0.693147, 0.24022247, 0.05550711, 0.009671291, 0.0013269521)
+_EXP2 = (1, 0.6931472, 0.24022648, 0.0555036, 0.009618506, 0.0013390806, 0.00015326471)
 # fmt: off
 _ERF_NEAR_ZERO = (0.12837915, -0.376125, 0.11281877, -0.02676858, 0.004995854, -0.0006003808)
 _LOG2_ERFC = (
@@ -102,8 +102,8 @@ def log(x: Term) -> Term:
 
 
 def log2(x: Term) -> Term:
-    power, near_one = _log_pieces(x)
-    return _with_log_limits(x, _fma(near_one, 1 / _LN2, power))
+    power, excess, s, slope = _log_pieces(x)
+    return _with_log_limits(x, _fma(excess, 1 / _LN2, s * slope * (1 / _LN2)) + power)
 
 
 def log1p(x: Term) -> Term:
@@ -140,7 +140,7 @@ def erf(x: Term) -> Term:
     near = _fma(size, _polynomial(size * size, _ERF_NEAR_ZERO), size)
     exponent, rounder = _polynomial(size, _LOG2_ERFC), _FORMATS[x.dtype].rounder + 127
     shifted = exponent + rounder
-    series = _polynomial(exponent - (shifted - rounder), [-c for c in _SHORT_EXP2])
+    series = _polynomial(exponent - (shifted - rounder), [-c for c in _EXP2])
     far = _fma(series, (shifted.bits << 23).view(x.dtype), 1)
     return x.code.apply("copysign", (size > 0.92).where(far, near), x)
 
@@ -215,12 +215,13 @@ def _scale(x: Term, power: Term) -> Term:
 
 
 def _log(x: Term) -> Term:
-    power, near_one = _log_pieces(x)
+    power, excess, s, slope = _log_pieces(x)
+    near_one = _fma(s, slope, excess)
     return _fma(power, _LN2, _fma(power, _FORMATS[x.dtype].ln2_rest, near_one))
 
 
-def _log_pieces(x: Term) -> tuple[Term, Term]:
-    """`power` and `log(m)`, for a positive `x == m * 2**power` with `m` near 1."""
+def _log_pieces(x: Term) -> tuple[Term, Term, Term, Term]:
+    """For a positive `x == (1 + excess) * 2**power`, `log(1 + excess)` is `excess + s * slope`."""
     form = _FORMATS[x.dtype]
     is_denormal = x < torch.finfo(x.dtype).tiny
     bits = is_denormal.where(x * 2.0**form.fraction_bits, x).bits
@@ -231,8 +232,8 @@ def _log_pieces(x: Term) -> tuple[Term, Term]:
     s = excess / (excess + 2)
     square = s * s
     series = _polynomial(square, [2 / (2 * n + 3) for n in range(form.log_terms)])
-    near_one = _fma(s, _fma(square, series, -excess), excess)
-    return is_denormal.where(power - form.fraction_bits, power), near_one
+    slope = _fma(square, series, -excess)
+    return is_denormal.where(power - form.fraction_bits, power), excess, s, slope
 
 
 def _with_log_limits(x: Term, logarithm: Term) -> Term:
