@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from fusewright.errors import GradientError as GradientError
     from fusewright.errors import GraphError as GraphError
     from fusewright.errors import InputError as InputError
+    from fusewright.errors import LimitError as LimitError
     from fusewright.errors import ScheduleError as ScheduleError
     from fusewright.errors import ShardingError as ShardingError
     from fusewright.errors import TraceError as TraceError
@@ -44,6 +45,7 @@ _HOMES = {
     "GradientError": "errors",
     "GraphError": "errors",
     "InputError": "errors",
+    "LimitError": "errors",
     "Program": "frontend.program",
     "ScheduleError": "errors",
     "ShardingError": "errors",

@@ -64,6 +64,17 @@ def test_a_slice_of_a_kv_cache_moves_only_the_new_bytes():
     assert kernel.bytes_moved == 2 * new.nbytes
 
 
+def test_slices_of_keys_and_values_are_written_in_one_launch():
+    def fn(keys, values, new_keys, new_values):
+        keys[:, :, 7:9] = new_keys
+        values[:, :, 7:9] = new_values
+        return []
+
+    cache, new = whole(2, 4, 500, 16), whole(2, 4, 2, 16)
+    (kernel,) = kernels_of(fn, cache, -cache, new, -new)
+    assert (kernel.launches, kernel.bytes_moved) == (1, 4 * new.nbytes)
+
+
 def test_keys_and_values_at_loaded_positions_move_only_the_new_bytes():
     def fn(keys, values, positions, new):
         keys[:, :, positions] = new

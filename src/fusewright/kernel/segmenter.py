@@ -91,6 +91,10 @@ class _Segmenter:
             part = (
                 self._part(group, group.work, returned) if isinstance(group.work, Space) else None
             )
+            if part is not None and _is_base_copy(group) and packed.keys().isdisjoint(group.before):
+                # It is likely to cost nothing, so it must not part the updates around it.
+                steps += [_packed_segment({group: part})] if part.stores else []
+                continue
             if packed and (part is None or not _can_pack(packed, group, part)):
                 steps.append(_packed_segment(packed))
                 packed = {}
@@ -232,6 +236,10 @@ def _has_detour(first: _Group, second: _Group) -> bool:
     return False
 
 
+def _is_base_copy(group: _Group) -> bool:
+    return isinstance(group.work, Space) and all(s.replaces for s in group.work.statements)
+
+
 def _can_pack(packed: dict[_Group, Part], group: _Group, part: Part) -> bool:
     first, parts = next(iter(packed)), [*packed.values(), part]
     assert isinstance(first.work, Space) and isinstance(group.work, Space)
@@ -241,7 +249,9 @@ def _can_pack(packed: dict[_Group, Part], group: _Group, part: Part) -> bool:
         and not any(other in group.before for other in packed)
         # Parts share a block shape and a register budget, so only like goes with like.
         and len({tuple(type(sweep) for sweep in other.sweeps) for other in parts}) == 1
-        and all(max(other.levels.values(), default=0) <= 1 and len(other.sweeps) <= 1 for other in parts)
+        and all(
+            max(other.levels.values(), default=0) <= 1 and len(other.sweeps) <= 1 for other in parts
+        )
         and sum(len(other.accesses) for other in parts) <= MAX_PACKED_BUFFERS
     )
 

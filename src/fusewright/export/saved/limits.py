@@ -1,11 +1,12 @@
 """What a saved program may hold. Every limit is far above what real models need."""
 
+from fusewright.passes.limits import MAX_NODES as MAX_NODES
+from fusewright.passes.limits import MAX_RANK as MAX_RANK
+
 VERSION = 1
 MAX_TEXT = 96 << 20
 """Characters of JSON. Safetensors itself stops at a header of 100 MB."""
-MAX_NODES = 500_000
 MAX_SYMBOLS = 4096
-MAX_RANK = 32
 MAX_NAME = 4096
 MAX_NESTING = 32
 MAX_MAGNITUDE = 1 << 56
