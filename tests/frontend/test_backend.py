@@ -12,6 +12,7 @@ import fusewright
 from benchmarks.workloads import WORKLOADS
 from fusewright import CompilerError, InputError
 from fusewright.aten.lowering import LOWERINGS, Lowering
+from fusewright.frontend.backend import backend
 
 
 def run_python(*arguments):
@@ -58,6 +59,12 @@ def test_settings_are_refused_by_name(settings, message):
     with pytest.raises(Exception, match=message) as caught:
         torch.compile(lambda x: x + 1, backend="fusewright", **settings)(torch.ones(3))
     assert isinstance(caught.value.inner_exception, InputError)
+
+
+def test_the_backend_takes_a_graph_that_dynamo_did_not_make():
+    x = normal(5)
+    module = torch.fx.symbolic_trace(lambda x: (x.sin() + 1,))
+    torch.testing.assert_close(backend(module, [x])(x)[0], x.sin() + 1)
 
 
 def test_reduce_overhead_is_accepted_on_the_cpu():

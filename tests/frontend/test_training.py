@@ -202,7 +202,8 @@ def test_checkpointing(device):
             lambda parameters: torch.optim.RMSprop(parameters, foreach=True), marks=pytest.mark.slow
         ),
         pytest.param(
-            lambda parameters: torch.optim.Adam(parameters, amsgrad=True), marks=pytest.mark.slow
+            lambda parameters: torch.optim.Adam(parameters, amsgrad=True, foreach=True),
+            marks=pytest.mark.slow,
         ),
     ],
     ids=["adamw", "sgd", "rmsprop", "amsgrad"],
@@ -221,6 +222,17 @@ def test_optimiser_steps(make, device):
     torch.testing.assert_close(mine, theirs)
     assert not report.fallbacks
     assert 0 < len(report.kernels) <= 4, report
+
+
+def test_an_optimiser_that_takes_one_tensor_at_a_time(device):
+    theirs, mine = (nn.Parameter(normal(5, 7, device=device)) for _ in range(2))
+    theirs.grad, mine.grad = (normal(5, 7, device=device, seed=1) for _ in range(2))
+    torch.optim.Adam([theirs], foreach=False).step()
+    step, report = compiled(torch.optim.Adam([mine], foreach=False).step, fullgraph=False)
+    step()
+    torch.testing.assert_close(mine, theirs)
+    assert report.kernels
+    assert not report.fallbacks
 
 
 def test_clipping_gradients(device):

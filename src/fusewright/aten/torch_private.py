@@ -88,7 +88,9 @@ class ForwardFacts:
 
 def forward_facts() -> ForwardFacts:
     """For use inside the forward or inference compiler."""
-    meta: Any = torch._guards.TracingContext.get().fw_metadata
+    meta: Any = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
+    if meta is None:  # The backend was called without Dynamo, so assume the least.
+        return ForwardFacts(0, frozenset(), needs_wrapper=True)
     # We never overwrite a saved tensor, and PyTorch refuses `retain_graph` to those who might.
     meta.bw_donated_idxs = []
     needs_wrapper = (

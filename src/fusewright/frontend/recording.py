@@ -84,11 +84,12 @@ class Recording:
             i for i, x in enumerate(arguments) if isinstance(x, Tensor) and i not in in_place
         ]
         fixed = list(arguments)
+        # A later call, outside inference mode, must be able to write these.
         with torch.inference_mode(False), torch.no_grad():
             for i in self._copied:
                 fixed[i] = _allocate_like(arguments[i], addresses[i])
             self._targets = [_distinct(fixed[i]) for i in self._copied]
-            self._launch, outputs = recorder.record(run, fixed)
+        self._launch, outputs = recorder.record(run, fixed)
         self._sources: list[Tensor] = []
         self._lent: list[torch.UntypedStorage] = []
         self._exports = [
