@@ -35,16 +35,26 @@ def fusion_call(a: Tensor, b: Tensor) -> timing.Call:
     return lambda: fd.execute([a, b])
 
 
+def traced_call(a: Tensor, b: Tensor) -> timing.Call:
+    from fusewright import trace
+
+    program = trace(three_ops, a, b)
+    return lambda: program(a, b)
+
+
+DIRECT_CALLS = {"fd.execute": fusion_call, "trace": traced_call}
+
+
 def compiled_call(a: Tensor, b: Tensor, backend: str) -> timing.Call:
     compiled = compile_afresh(three_ops, backend)
     return lambda: compiled(a, b)
 
 
-def measure(backend: str | None, device: str) -> Row:
-    """Time `torch.compile` with `backend`, or `fd.execute` if it is None."""
+def measure(route: str, device: str) -> Row:
+    """Time one of the direct calls, or else `torch.compile` with the backend called `route`."""
     torch.manual_seed(0)
     a, b = (torch.randn(ELEMENTS, device=device) for _ in range(2))
-    call = compiled_call(a, b, backend) if backend else fusion_call(a, b)
+    call = DIRECT_CALLS[route](a, b) if route in DIRECT_CALLS else compiled_call(a, b, route)
     accuracy.check(three_ops, (a, b), call())
     seconds = timing.wall_seconds(call)
     timing.synchronize(device)
@@ -56,7 +66,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = common_parser(__doc__)
     add_backend_option(parser)
     options = parser.parse_args(arguments)
-    routes = {"fd.execute": None} | {f"compile/{name}": name for name in compiled_backends(options)}
+    routes = {name: name for name in DIRECT_CALLS}
+    routes |= {f"compile/{name}": name for name in compiled_backends(options)}
     names = select(parser, routes, options.filter)
 
     with Worker(options.device) as worker:

@@ -97,10 +97,3 @@ def register_mapping(kind: type[dict[str, Any]]) -> None:
 def keep_device_busy(cycles: int) -> None:
     """Spin on the current CUDA stream, where this release can."""
     getattr(torch.cuda, "_sleep", lambda _: None)(cycles)
-
-
-def faking() -> Any:
-    """A context in which new tensors have no memory."""
-    from torch._subclasses.fake_tensor import FakeTensorMode
-
-    return FakeTensorMode()

@@ -123,11 +123,16 @@ MASK = floats([0, -math.inf, 0.5], [-math.inf] * 3, [0.2, 0, -math.inf])
 HEADS = (2, 2, 3, 4)
 IMAGES = (2, 4, 5, 6)
 
-# fmt: off
 CASES = {
     **{name: _on_floats(f) for name, f in ops.FUNCTIONS.items() if f.accepts >= dtypes.FLOATS},
-    **{f"{name}-integers": _on_integers(f) for name, f in ops.FUNCTIONS.items() if torch.int64 in f.accepts},
-    "full": case(lambda x: [x + 0.1, *(ops.full_like(x, v) for v in (-0.0, math.inf, math.nan))], (3,)),
+    **{
+        f"{name}-integers": _on_integers(f)
+        for name, f in ops.FUNCTIONS.items()
+        if torch.int64 in f.accepts
+    },
+    "full": case(
+        lambda x: [x + 0.1, *(ops.full_like(x, v) for v in (-0.0, math.inf, math.nan))], (3,)
+    ),
     "iota": case(lambda x: x * ops.cast(ops.iota(x.shape, 1, x.device, 5, -2), x.dtype), (2, 3)),
     "cast": case(
         lambda x: [ops.cast(x, d) for d in (torch.float64, torch.int32, torch.bool)], ANYWHERE
@@ -155,44 +160,70 @@ CASES = {
     "gather": case(lambda x, *at: ops.gather(x, at, [2, 0], wrap=True), (4, 2, 3), ROWS, COLUMNS),
     "gather-one": case(lambda x, at: ops.gather(x, [at], [1]), (2, 3), torch.tensor(2)),
     "scatter-set": case(
-        lambda x, y, *at: ops.scatter(x, y, at, [2, 0], wrap=True), (4, 2, 3), (2, 2, 2), ROWS, COLUMNS
+        lambda x, y, *at: ops.scatter(x, y, at, [2, 0], wrap=True),
+        (4, 2, 3),
+        (2, 2, 2),
+        ROWS,
+        COLUMNS,
     ),
     "scatter-add": case(
         lambda x, y, at: ops.scatter(x, y, [at], [1], mode="add"), (2, 3), (3, 2), t(0, 2, 0)
     ),
-    **{f"reduce-{kind}": case(partial(_reductions, kind), (2, 3, 2)) for kind in ("sum", "prod", "max", "min")},
-    **{f"reduce-{kind}-empty": case(partial(_reductions, kind), (2, 3, 0), smooth=False) for kind in ("sum", "max")},
+    **{
+        f"reduce-{kind}": case(partial(_reductions, kind), (2, 3, 2))
+        for kind in ("sum", "prod", "max", "min")
+    },
+    **{
+        f"reduce-{kind}-empty": case(partial(_reductions, kind), (2, 3, 0), smooth=False)
+        for kind in ("sum", "max")
+    },
     "masked_gather": case(lambda x, *slots: ops.MaskedGather()(x, *slots), (3, 2), LIVE, SLOTS),
     "masked_scatter": case(ops.MaskedScatter(), (3, 2), (4, 2), LIVE, SLOTS),
     "deposit": case(ops.Deposit((2, 2), 1), (4, 2), LIVE, SLOTS),
     "largest_distinct": case(lambda x: ops.largest_distinct(x, 3), t([4, 9, 4, 1], [2, 2, 2, 7])),
     "reduce-prod-zeros": case(lambda x: ops.reduce("prod", x, [1]), WITH_ZEROS),
     "reduce-integers": case(
-        lambda x: [ops.reduce("sum", x, [0]), ops.reduce("min", ew.gt(x, 0), [0])], t(*WHOLE).to(torch.int8)
+        lambda x: [ops.reduce("sum", x, [0]), ops.reduce("min", ew.gt(x, 0), [0])],
+        t(*WHOLE).to(torch.int8),
     ),
-    "arg_reduce": case(lambda x: [*ops.arg_reduce("max", x, [0, 2]), *ops.arg_reduce("min", x, [1])], (2, 3, 4)),
+    "arg_reduce": case(
+        lambda x: [*ops.arg_reduce("max", x, [0, 2]), *ops.arg_reduce("min", x, [1])], (2, 3, 4)
+    ),
     "arg_reduce-ties": case(
-        lambda x: ops.arg_reduce("max", x, [1]), floats([1, 3, 3], [2, math.nan, math.nan]), smooth=False
+        lambda x: ops.arg_reduce("max", x, [1]),
+        floats([1, 3, 3], [2, math.nan, math.nan]),
+        smooth=False,
     ),
     "welford": case(lambda x: ops.welford(ops.widen(x), [0, 2]), (2, 3, 4)),
-    **{f"cumulative-{kind}": case(partial(ops.cumulative, kind, dim=1), (2, 5, 2)) for kind in ("sum", "prod", "max", "min")},
+    **{
+        f"cumulative-{kind}": case(partial(ops.cumulative, kind, dim=1), (2, 5, 2))
+        for kind in ("sum", "prod", "max", "min")
+    },
     "cumulative-prod-zeros": case(lambda x: ops.cumulative("prod", x, 1), WITH_ZEROS),
     "softmax": case(lambda x: ops.softmax(x, 1), (2, 5, 3)),
     "log_softmax": case(lambda x: ops.log_softmax(x, 1), (2, 5)),
-    "layer_norm": case(lambda x, w, b: ops.layer_norm(x, 2, w, b, 1e-5)[0], (3, 2, 4), (2, 4), (2, 4)),
+    "layer_norm": case(
+        lambda x, w, b: ops.layer_norm(x, 2, w, b, 1e-5)[0], (3, 2, 4), (2, 4), (2, 4)
+    ),
     "layer_norm-statistics": case(lambda x, b: ops.layer_norm(x, 1, None, b, 1e-5), (3, 4), (4,)),
     "matmul": case(ops.matmul, (2, 3, 4), (2, 4, 3)),
-    "linear": case(lambda x, w, b: [ops.linear(x, w, b), ops.linear(x, w)], (2, 3, 4), (5, 4), (5,)),
+    "linear": case(
+        lambda x, w, b: [ops.linear(x, w, b), ops.linear(x, w)], (2, 3, 4), (5, 4), (5,)
+    ),
     "attention": case(partial(_attention, causal=True), HEADS, HEADS, HEADS),
     "attention-masked": case(partial(_attention, scale=0.3), HEADS, HEADS, HEADS, MASK),
     "attention-grouped": case(_attention, (1, 4, 2, 4), (1, 2, 3, 4), (1, 2, 3, 4)),
-    "random_bits": case(ops.RandomBits((3, 5)), torch.tensor(-(2**62) - 7), torch.tensor(2**40 + 1)),
+    "random_bits": case(
+        ops.RandomBits((3, 5)), torch.tensor(-(2**62) - 7), torch.tensor(2**40 + 1)
+    ),
     "materialize": case(lambda x: ops.materialize(x, (1, 2), private=True), (2, 3)),
     "boundary": case(lambda x: ops.Boundary()(x * 2) + 1, (4,)),
     "stop_gradient": case(lambda x: ops.StopGradient()(x) * x, (4,), smooth=False),
     "weight": case(lambda x: x * ops.Weight("w", OTHERS.to(x.device, x.dtype))(), ANYWHERE),
     "item": case(lambda x: ops.host_scalar(ops.Item()(x), x.device), (), smooth=False),
-    "host_scalar": case(lambda x, n: x * ops.cast(ops.host_scalar(n, x.device), x.dtype), (3,), 0.75),
+    "host_scalar": case(
+        lambda x, n: x * ops.cast(ops.host_scalar(n, x.device), x.dtype), (3,), 0.75
+    ),
     "require-and-size": case(_checked, (4,)),
     "convolution": traced(
         lambda x, w, b: F.conv2d(x, w, b, (2, 1), (1, 0), (1, 2), 2), IMAGES, (6, 2, 2, 3), (6,)
@@ -200,12 +231,16 @@ CASES = {
     "convolution-transposed": traced(
         lambda x, w: F.conv_transpose1d(x, w, None, 3, 1, 2, 2, 2), (2, 4, 3), (4, 3, 2)
     ),
-    "max_pool2d": traced(lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True), (1, 2, 5, 6)),
+    "max_pool2d": traced(
+        lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True), (1, 2, 5, 6)
+    ),
     "max_pool3d": traced(lambda x: F.max_pool3d(x, 2, 1, dilation=(1, 1, 2)), (1, 2, 3, 4)),
     "avg_pool2d": traced(
         lambda x: [F.avg_pool2d(x, 3, 2, 1, True, counts) for counts in (True, False)], (1, 2, 5, 6)
     ),
-    "avg_pool3d": traced(lambda x: F.avg_pool3d(x.double(), 2, divisor_override=3).to(x.dtype), (1, 2, 4, 4)),
+    "avg_pool3d": traced(
+        lambda x: F.avg_pool3d(x.double(), 2, divisor_override=3).to(x.dtype), (1, 2, 4, 4)
+    ),
     "adaptive_pool2d": traced(
         lambda x: [F.adaptive_avg_pool2d(x, (3, 4)), F.adaptive_max_pool2d(x, (2, 4))], (1, 2, 5, 6)
     ),
@@ -215,4 +250,3 @@ CASES = {
     "sort": traced(lambda x: [*x.sort(0), *x.sort(dim=1, descending=True, stable=True)], (4, 3)),
     "topk": traced(lambda x: [*x.topk(2), *x.topk(1, 0, largest=False)], (3, 5)),
 }
-# fmt: on

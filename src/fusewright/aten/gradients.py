@@ -63,6 +63,14 @@ def _hardtanh(call: Call, y: Value, _: Value, low: float = -1, high: float = 1) 
     return _constant_where(ew.le(y, low) | ew.ge(y, high), y)
 
 
+def _hardsigmoid(call: Call, y: Value, x: Value) -> Value:
+    return _constant_where(ew.ge(ew.abs(x), 3), y)
+
+
+def _hardswish(call: Call, y: Value, x: Value) -> Value:
+    return ops.where(ew.ge(x, 3), x, _constant_where(ew.le(x, -3), y))
+
+
 def _root(call: Call, y: Value, *_: Any, **__: Any) -> Value:
     return _constant_where(ew.eq(y, 0), y)
 
@@ -74,6 +82,8 @@ _CORRECTIONS: dict[str, Callable[..., Value]] = {
         (_embedding, "embedding"),
         (_clamp, "clamp clamp.Tensor clamp_min clamp_max"),
         (_hardtanh, "hardtanh"),
+        (_hardsigmoid, "hardsigmoid"),
+        (_hardswish, "hardswish"),
         (_root, "linalg_vector_norm std.correction"),
     )
     for name in names.split()

@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
 import dataclasses
+import traceback
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import fusewright
-from fusewright.cli.reporting import Status, finish, working
+from fusewright.cli.reporting import Status, finish, printable, working
 
 app = typer.Typer(
     help="Look into a saved program or a repro script.\n\n"
@@ -174,10 +175,15 @@ def run(
     """Run an nvFuser script, unchanged, on fusewright. Options go before the script."""
     from fusewright.cli.run import run_script
 
-    with working(as_json=False):
-        if not script.is_file():
-            raise fusewright.InputError(f"expected a Python script, but {script} is not a file")
-    run_script(script, device, arguments or ())
+    try:
+        run_script(script, device, arguments or ())
+    except fusewright.InputError as error:
+        if any(
+            frame.filename == str(script) for frame in traceback.extract_tb(error.__traceback__)
+        ):
+            raise  # The script's own traceback says more.
+        typer.echo(printable(f"error: {error}"), err=True)
+        raise typer.Exit(Status.BAD_INPUT) from None
 
 
 @app.command()

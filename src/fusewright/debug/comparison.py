@@ -16,6 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusewright.ir import dtypes
+
 _ULPS = {torch.float32: 4, torch.float64: 64}
 _NOISE_FACTOR = 4
 
@@ -49,7 +51,7 @@ def compare(
         if getattr(actual, fact) != getattr(eager, fact):
             found, wanted = getattr(actual, fact), getattr(eager, fact)
             return Fault(math.inf, f"its {fact} is {found}, expected {wanted}")
-    if torch.equal(actual, eager):
+    if torch.equal(actual, eager) or _is_within_ulps(actual, eager):
         return None
     dtype, actual, eager = actual.dtype, *map(as_real, (actual, eager))
     if not actual.is_floating_point():
@@ -58,6 +60,14 @@ def compare(
             differs &= noise() == 0
         return _first_of(differs, actual, eager, (actual.double() - eager.double()).abs())
     return _compare_floats(actual, eager, exact, noise, dtype.to_real())
+
+
+def _is_within_ulps(actual: Tensor, eager: Tensor) -> bool:
+    """Settles the usual case without float64. A NaN or an infinity leaves it open."""
+    if actual.dtype not in dtypes.FLOATS:
+        return False
+    gap, largest = (float(x.abs().max()) for x in (actual - eager, eager))
+    return math.isfinite(largest) and gap <= _ULPS.get(eager.dtype, 1) * _ulp(largest, eager.dtype)
 
 
 def as_real(x: Any) -> Tensor:
@@ -80,10 +90,6 @@ def _compare_floats(
     finite = actual.isfinite() & eager.isfinite()
     stray = ~(finite | same(actual, eager))
     ulps = _ULPS.get(dtype, 1)
-    if not stray.any() and _largest(actual - eager, finite) <= ulps * _ulp(
-        _largest(eager, finite), dtype
-    ):
-        return None
     wide = as_real(exact())
     # Where eager overflows and float64 does not, a finite result is judged like any other.
     finite |= actual.isfinite() & wide.isfinite()

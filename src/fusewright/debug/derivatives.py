@@ -49,7 +49,7 @@ def check_gradients(
                 return diverged("gradient", node, fault, case, _rule_fault, gradients=True)
     for lowered in calls:
         if fault := _call_fault(lowered):
-            return lowered.diverged("gradient", fault)
+            return lowered.diverged("gradient", fault, _call_fault)
     progress("checking the whole gradient")
     whole = Case(graph, arguments)
     if fault := _rule_fault(whole, wanted):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -16,7 +17,7 @@ from fusewright.aten.sources import name_of, source_of
 from fusewright.debug.cases import Case, Quarry
 from fusewright.debug.comparison import Fault, compare
 from fusewright.debug.oracle import Oracle, same_draws, widened
-from fusewright.debug.repro import operator_script
+from fusewright.debug.repro import operator_script, with_random_data
 from fusewright.debug.subject import Divergence, Recording
 from fusewright.ir import dtypes
 from fusewright.ir.fragments import nodes_between
@@ -53,11 +54,24 @@ class Lowered:
         results = _listed(self.node.target(*arguments, **keywords))  # type: ignore[operator]
         return [results[position] for position in self.positions]
 
-    def diverged(self, stage: str, fault: Fault) -> Divergence:
-        script = operator_script(self.node, self.direct, gradients=stage == "gradient")
+    def diverged(
+        self, stage: str, fault: Fault, test: Callable[[Lowered], Fault | None]
+    ) -> Divergence:
+        is_random = self._with_random_data(test) is not None
+        script = operator_script(self.node, self.direct, is_random, gradients=stage == "gradient")
         return Divergence(
             stage, name_of(self.node), source_of(self.node), fault.error, fault.message, script
         )
+
+    def _with_random_data(self, test: Callable[[Lowered], Fault | None]) -> Fault | None:
+        given = self.node.all_input_nodes
+        drawn = dict(zip(given, with_random_data([self.direct[x] for x in given]), strict=True))
+        arguments = list(self.case.arguments)
+        for operand, position in self.operands.items():
+            arguments[position] = drawn[operand]
+        if any(drawn[x] is not self.direct[x] for x in given if x not in self.operands):
+            return None
+        return test(dataclasses.replace(self, direct=drawn, case=Case(self.case.graph, arguments)))
 
 
 def _listed(results: Any) -> list[Any]:
@@ -116,7 +130,7 @@ def _is_checkable(node: fx.Node) -> bool:
 def check_import(calls: Sequence[Lowered]) -> Divergence | None:
     for lowered in calls:
         if fault := _fault_of(lowered):
-            return lowered.diverged("import", fault)
+            return lowered.diverged("import", fault, _fault_of)
     return None
 
 
@@ -125,8 +139,7 @@ def _fault_of(lowered: Lowered) -> Fault | None:
         oracle = Oracle(lowered.case.graph, lowered.case.arguments)
     except Exception as error:
         return Fault.of(error)
-    results = _listed(lowered.direct[lowered.node])
-    eager = [results[position] for position in lowered.positions]
+    eager = lowered.call()
 
     @cache
     def all_exact() -> list[Any]:

@@ -91,9 +91,12 @@ class Oracle:
             if _accumulates(op):
                 at = int(isinstance(op, ops.Scatter))
                 operands[at] = _nudged(operands[at], node.operands[at].dtype, generator)
-            results = zip(self._wide_step(node, op, operands), node.results, strict=True)
+            results = self._wide_step(node, op, operands)
+            if not _rounds(op):
+                return results
             return [
-                _rounded(x, value.dtype, generator if _rounds(op) else None) for x, value in results
+                _rounded(x, value.dtype, generator)
+                for x, value in zip(results, node.results, strict=True)
             ]
 
         return [self._walk(self._wide_arguments, step) for _ in range(_ROUNDINGS)]
@@ -160,10 +163,8 @@ def _nudged(x: Any, dtype: torch.dtype, generator: torch.Generator) -> Any:
     return x * (1 + shifts * torch.finfo(dtypes.computation_dtype(dtype)).eps)
 
 
-def _rounded(x: Any, dtype: torch.dtype, generator: torch.Generator | None) -> Any:
+def _rounded(x: Any, dtype: torch.dtype, generator: torch.Generator) -> Any:
     """`x` as a right kernel might give it. A round number needs no rounding, and stays."""
     if not isinstance(x, Tensor) or dtype not in dtypes.FLOATS:
         return x
-    if generator is not None:
-        x = torch.where(x.float() == x, x, _nudged(x, dtype, generator))
-    return x.to(dtype).double()
+    return torch.where(x.float() == x, x, _nudged(x, dtype, generator)).to(dtype).double()

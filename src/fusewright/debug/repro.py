@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import dataclasses
+import itertools
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -65,10 +66,8 @@ def graph_script(case: Case, title: str, test: Test | None, *, gradients: bool =
         body = "\n".join(printer.graph(graph))
     except ExportError as error:
         return f"# {title!r}\n# No script can be written, because of this: {str(error)!r}\n"
-    drawn = [_drawn(x, seed) for seed, x in enumerate(filter(_can_be_drawn, case.arguments))]
-    others = iter(drawn)
-    trial = [next(others) if _can_be_drawn(x) else x for x in case.arguments]
-    is_random = test is not None and bool(drawn) and test(Case(case.graph, trial)) is not None
+    trial = Case(case.graph, with_random_data(case.arguments))
+    is_random = test is not None and test(trial) is not None
     names = sorted({node.op.name for node in graph.nodes if isinstance(node.op, Handled)})
     handlers = [handler_source(HANDLERS[name], f"handle_{name}") for name in names]
     overrides = f"{{{', '.join(f'{name!r}: handle_{name}' for name in names)}}}"
@@ -76,7 +75,9 @@ def graph_script(case: Case, title: str, test: Test | None, *, gradients: bool =
     return _script(title, sorted(printer.imports), [*handlers, body], inputs, overrides, gradients)
 
 
-def operator_script(node: fx.Node, values: Mapping[fx.Node, Any], *, gradients: bool) -> str:
+def operator_script(
+    node: fx.Node, values: Mapping[fx.Node, Any], is_random: bool, *, gradients: bool
+) -> str:
     tensors = [x for x in node.all_input_nodes if isinstance(values[x], Tensor)]
 
     def text(x: Any) -> str:
@@ -93,7 +94,7 @@ def operator_script(node: fx.Node, values: Mapping[fx.Node, Any], *, gradients: 
     body = (
         f"def program({', '.join(map(text, tensors))}):\n    return {function}({', '.join(given)})"
     )
-    inputs = [_argument(values[x], False) for x in tensors]
+    inputs = [_argument(values[x], is_random) for x in tensors]
     return _script(f"{name} is imported wrongly.", [], [body], inputs, "{}", gradients)
 
 
@@ -116,6 +117,12 @@ def _script(
         _ENDING,
     )
     return "\n\n\n".join(section.strip("\n") for section in sections) + "\n"
+
+
+def with_random_data(arguments: Sequence[Any]) -> list[Any]:
+    """The arguments as a script that draws its large float tensors would make them."""
+    seeds = itertools.count()
+    return [_drawn(x, next(seeds)) if _can_be_drawn(x) else x for x in arguments]
 
 
 def _can_be_drawn(x: Any) -> bool:

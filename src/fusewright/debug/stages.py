@@ -28,6 +28,10 @@ Transform = Callable[[Case], Sequence[Any]]
 
 
 def examine(subject: Subject, progress: Progress) -> Divergence | None:
+    # Handlers come first, on copies: one that writes into its operands must not reach the inputs.
+    routed = apply_overrides(subject.graph, overridden_ops())
+    if found := _check_handlers(routed, subject.arguments):
+        return found
     progress("comparing the optimised run with a direct one")
     oracle = Oracle(subject.graph, subject.arguments)
     plan, actual = None, None
@@ -39,10 +43,7 @@ def examine(subject: Subject, progress: Progress) -> Divergence | None:
         seen = results_of(subject.graph)[0], Fault.of(error)
     if seen is None:
         return None
-    progress("checking handlers and passes")
-    routed = apply_overrides(subject.graph, overridden_ops())
-    if found := _check_handlers(routed, subject.arguments):
-        return found
+    progress("checking each pass")
     current = oracle if routed is subject.graph else Oracle(routed, subject.arguments)
     for graph_pass in pipeline.PASSES:
         after = _check_pass(graph_pass, current)
@@ -159,9 +160,22 @@ def _check_steps(plan: Plan, oracle: Oracle) -> Divergence | None:
         if isinstance(step, KernelStep):
             found = _check_kernel(step, finished, stepper, quarry, plan)
         else:
-            found = _check_call(step.node, stepper, quarry)
+            found = _check_kept(step.node.operands, stepper, quarry, oracle)
+            found = found or _check_call(step.node, stepper, quarry)
         if found:
             return found
+    results = (x for x in placement.outputs if x not in placement.mutations)
+    return _check_kept([*results, *placement.mutations.values()], stepper, quarry, oracle)
+
+
+def _check_kept(
+    values: Sequence[Value], stepper: Stepper, quarry: Quarry, oracle: Oracle
+) -> Divergence | None:
+    """Whether the plan's windows on its memory still show what the steps put there."""
+    for value in values:
+        if fault := compare(stepper.read(value), quarry.values[value]):
+            lost = Fault(fault.error, f"its result is not where the plan reads it: {fault.message}")
+            return _whole("plan", oracle, value, lost)
     return None
 
 

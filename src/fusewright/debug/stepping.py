@@ -94,7 +94,11 @@ class Stepper:
             value, dtype = allocation.value, buffer.dtype
             shape, strides = self._known(value.shape), self._known(allocation.strides)
             fresh = torch.empty_strided(shape, strides, dtype=dtype, device=value.device)
-            self._memory[buffer] = fresh.fill_(torch.nan if dtype.is_floating_point else _UNWRITTEN)
+            marker = torch.nan if dtype.is_floating_point else _UNWRITTEN
+            # A deposit leaves gaps by design, which its reference shows as zeros.
+            self._memory[buffer] = fresh.fill_(
+                0 if isinstance(value.node.op, ops.Deposit) else marker
+            )
         return self._memory[buffer]
 
 

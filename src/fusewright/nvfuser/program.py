@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from fusewright import torch_private
 from fusewright.errors import InputError
 from fusewright.frontend.program import Program
 from fusewright.nvfuser.datatypes import TORCH_DTYPES, as_category
@@ -17,7 +16,7 @@ from fusewright.nvfuser.record.tensor_view import TensorView
 from fusewright.nvfuser.translation import translate
 from fusewright.nvfuser.translation.inputs import Device, choose_device
 
-_TYPICAL_SIZE = 64
+_TYPICAL_SIZE = 8
 
 
 def program_of(fusion: Fusion, inputs: Sequence[Any] | None, device: Device) -> Program:
@@ -44,7 +43,4 @@ def _example(parameter: Operand, device: torch.device) -> Any:
         if declared.contiguity_of(dim) is not None:
             strides[dim], step = step, step * max(shape[dim], 1)
     place = "cpu" if declared.is_cpu else device
-    with torch_private.faking():
-        return torch.empty_strided(
-            shape, strides, dtype=TORCH_DTYPES[declared.data_type], device=place
-        )
+    return torch.empty_strided(shape, strides, dtype=TORCH_DTYPES[declared.data_type], device=place)
