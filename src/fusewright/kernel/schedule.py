@@ -30,6 +30,7 @@ from fusewright.ir.symbolic import (
     total,
 )
 from fusewright.kernel.form import Part
+from fusewright.kernel.ragged import Ragged
 from fusewright.kernel.sizes import SizeClass
 
 
@@ -105,6 +106,7 @@ class Schedule:
         self.unswitched: set[Axis | None] = set()
         self.staged: dict[Scalar, Storage] = {}
         self.prefetched: tuple[Axis, int] | None = None
+        self.stopped: dict[Axis, tuple[Ragged, bool]] = {}
         self.warmed: list[tuple[Load, int]] = []
         self.streamed: set[Buffer] = set()
         self.resident_blocks: int | None = None
@@ -272,6 +274,23 @@ class Schedule:
         self.prefetched = (loop, distance)
         self._record(f"prefetch({loop}, {distance})")
 
+    def stop(self, loop: Axis, ragged: Ragged, *, at_least_once: bool = False) -> None:
+        """End the outermost loop of a ragged axis at its length. This must be the last step.
+
+        With `at_least_once`, the first iteration need not wait for the length to be read.
+        """
+        self._require_free(loop)
+        index = self.traversal.index
+        varies = axes_of(total(index[axis] for axis in ragged.length.axes))
+        if self.is_swept(loop) or not self.part.sweeps:
+            apart = self.bound(Loop.UNROLL, Loop.VECTOR)
+        else:  # Threads that reduce together must all take the same number of steps.
+            apart = self.bound(Loop.UNROLL, Loop.VECTOR, Loop.THREAD)
+        if self.roots[loop] != {ragged.axis} or varies.intersection(apart):
+            raise ScheduleError(f"cannot stop {loop}: the work of one step has no single length")
+        self.stopped[loop] = (ragged, at_least_once)
+        self._record(f"stop({loop})")
+
     def warm(self, load: Load, distance: Int, sweep: int) -> None:
         """During one sweep, ask a CPU's cache for what lies `distance` elements past `load`."""
         self.warmed.append((Load(load.buffer, load.index + distance, TRUE, load.lookups), sweep))
@@ -329,6 +348,11 @@ class Schedule:
             loop: kind for x, kind in kept.items() for loop in (new if x is first else [x])
         }
         values: dict[Symbol, Int] = dict(old.items())
+        if self.edge is not None and limited is self.edge.vectors:
+            # Peeling's own tails are tighter, unless the loop's extent had made them needless.
+            both = self.traversal, self.edge.traversal
+            if all(any(limited in axes_of(t.excess) for t in x.tails) for x in both):
+                limited = None
         tails = [] if limited is None else [Tail(old[limited] - limited.extent, roots)]
         self.traversal = self.traversal.substituted(values, *tails)
         if (edge := self.edge) is not None:
