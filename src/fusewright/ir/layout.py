@@ -26,6 +26,13 @@ def memory_order(strides: Sequence[Int]) -> tuple[int, ...]:
     return tuple(sorted(range(len(strides)), key=lambda dim: -hint(strides[dim])))
 
 
+def strides_like(shape: Sequence[Int], strides: Sequence[Int]) -> Shape:
+    """Dense strides for `shape` in the order of `strides`. An expanded dim stays expanded."""
+    held = [1 if stride == 0 else size for size, stride in zip(shape, strides, strict=True)]
+    dense = dense_strides(held, memory_order(strides))
+    return tuple(0 if old == 0 else new for old, new in zip(strides, dense, strict=True))
+
+
 def same_strides(shape: Sequence[Int], a: Sequence[Int], b: Sequence[Int]) -> bool:
     """Whether both place every element alike. The stride of a dim of size 1 places nothing."""
     return 0 in shape or all(n == 1 or x == y for n, x, y in zip(shape, a, b, strict=True))

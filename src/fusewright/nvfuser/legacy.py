@@ -12,6 +12,7 @@ from fusewright.errors import FusewrightError
 from fusewright.nvfuser.cache import FusionCache
 from fusewright.nvfuser.executor import FusionExecutorCache
 from fusewright.nvfuser.manual import ManualExecutor
+from fusewright.nvfuser.multidevice.executor import ShardedExecutor
 from fusewright.nvfuser.profiler import FusionProfile, PythonProfiler
 from fusewright.nvfuser.record.fusion import Fusion
 from fusewright.nvfuser.record.guard import FusionGuard
@@ -54,7 +55,11 @@ class LegacyMethods:
         if hasattr(self, "multidevice_schedule"):
             if schedule is not None:
                 raise FusewrightError("Define schedule() or multidevice_schedule(), not both")
-            raise NotImplementedError("multidevice_schedule is not implemented")
+            with FusionGuard(fusion):
+                self.multidevice_schedule()
+            sharded = ShardedExecutor(fusion)
+            sharded.is_legacy = True
+            return sharded
         if schedule is None:
             return FusionExecutorCache(fusion)
         fusion.example_inputs = inputs

@@ -18,6 +18,7 @@ from fusewright.kernel.form import Store
 from fusewright.nvfuser.pytorch_utils import peak_bandwidth_gbs
 from fusewright.nvfuser.schedule.classify import is_segment, scheduler_of
 from fusewright.nvfuser.variants import Variant
+from fusewright.ops.collectives import Collective
 from fusewright.runtime.guards import check_arguments
 from fusewright.runtime.plan import Plan, bytes_moved
 from fusewright.runtime.steps import KernelStep, LibraryStep
@@ -166,7 +167,8 @@ def _describe(
             return None
         name = node.source.origin if node.source else node.op.name
         read, written = (_bytes(side, sizes) for side in (node.operands, node.results))
-        return KernelProfile(name, "expr_eval", read, written)
+        kind = "communication" if isinstance(node.op, Collective) else "expr_eval"
+        return KernelProfile(name, kind, read, written)
     kernel = step.runner.kernel
     values = {size: sizes[size] for size in kernel.symbols}
     variant = step.runner.variant(tuple(values.values()), {}).variant

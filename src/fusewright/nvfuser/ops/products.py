@@ -41,6 +41,12 @@ def _require_contraction(name: str, a: Axis, b: Axis) -> None:
         )
 
 
+def _contracted(arg: TensorView) -> list[Axis]:
+    """A product's last loop runs over K, so that a schedule can split it among devices."""
+    k = arg.axes[-1]
+    return [] if k.is_broadcast else [Axis(Kind.REDUCTION, k.size)]
+
+
 @op
 def matmul(arg1: TensorView, arg2: TensorView) -> TensorView:
     if not arg1.ndim or not arg2.ndim:
@@ -51,7 +57,8 @@ def matmul(arg1: TensorView, arg2: TensorView) -> TensorView:
     batches = [[broadcast_axis()] * (rank - len(x.axes[:-2])) + x.axes[:-2] for x in (arg1, arg2)]
     axes = [common_axis("matmul", pair, d) for d, pair in enumerate(zip(*batches, strict=True))]
     axes += arg1.axes[-2:-1] + (arg2.axes[-1:] if arg2.ndim > 1 else [])
-    return tensor_op("matmul", [arg1, arg2], [*map(solid, axes)], arg1.data_type)
+    axes = [*map(solid, axes), *_contracted(arg1)]
+    return tensor_op("matmul", [arg1, arg2], axes, arg1.data_type)
 
 
 @op
@@ -65,6 +72,7 @@ def linear(arg1: TensorView, arg2: TensorView, bias: TensorView | None = None) -
     _require_same_dtype("linear", arg1, arg2, *([] if bias is None else [bias]))
     _require_contraction("linear", arg1.axes[-1], arg2.axes[-1])
     axes = [solid(axis) for axis in (*arg2.axes[:-2], *arg1.axes[:-1], arg2.axes[-2])]
+    axes += _contracted(arg1)
     return tensor_op("linear", [arg1, arg2], axes, arg1.data_type, **given(bias=bias))
 
 

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from fusewright.nvfuser.enums import DataType
+from fusewright.nvfuser.record.meshes import bindings_of, is_distributed
 from fusewright.nvfuser.record.statements import Expr, Operand, Scalar, Val, refuse
 from fusewright.nvfuser.record.tensor_view import TensorView
 from fusewright.nvfuser.signatures import checked
@@ -137,6 +138,8 @@ class Fusion:
                 entries.append((step.name, step.arguments, [*step.keywords.items()], step.results))
             elif step.size_of is not None:
                 entries.append((step, step.size_of))
+        for tensor in filter(is_distributed, self.tensors()):
+            entries.append((tensor, tensor.mesh, bindings_of(tensor)))
         return frozen([entries, self.results, [x.stride_order for x in self.returned]])
 
     def __eq__(self, other: object) -> bool:

@@ -27,6 +27,7 @@ from fusewright.nvfuser.record.domains import (
     illegal,
     sources,
 )
+from fusewright.nvfuser.record.meshes import MESH_TYPES, DeviceMesh
 from fusewright.nvfuser.record.statements import Expr, Operand, Scalar, Vector, wrap_dim
 from fusewright.nvfuser.signatures import checked
 from fusewright.nvfuser.unsupported import unsupported
@@ -83,6 +84,7 @@ class TensorView(Operand):
         self.memory_type: MemoryType | None = None
         self.stride_order: tuple[int, ...] | None = None
         """What `set_allocation_domain` asked for."""
+        self.mesh: DeviceMesh | None = None
         self.follows = False
         """Whether its loops or bindings were taken from another tensor."""
 
@@ -234,7 +236,9 @@ class TensorView(Operand):
     ) -> None:
         """The order in memory, outermost first. It matters for inputs and outputs."""
         kept = self.domains.kept
-        covered = [x for axis in new_allocation_domain for x in sources(axis, self.domains.logical)]
+        # The part of a split that runs over devices takes no room in any one's memory.
+        held = [x for x in new_allocation_domain if x in kept or x.binding not in MESH_TYPES]
+        covered = [x for axis in held for x in sources(axis, self.domains.logical)]
         order = list(dict.fromkeys(kept.index(axis) for axis in covered if axis in kept))
         if len(order) != len(kept) or len(set(new_allocation_domain)) != len(new_allocation_domain):
             illegal(f"{list(new_allocation_domain)} does not cover each axis of {self} once")
@@ -251,9 +255,20 @@ class TensorView(Operand):
             self.declaration, contiguity=flags, stride_order=ranks
         )
 
-    set_device_mesh: Any = unsupported("TensorView.set_device_mesh")
+    @checked
+    def set_device_mesh(self, mesh: DeviceMesh) -> None:
+        """The ranks that hold it. It is replicated along a mesh axis with no loop bound to it."""
+        self.mesh = mesh
+
+    @checked
+    def swizzle1d(self, x: int, parallel_type: ParallelType) -> Self:
+        """Rotates a loop of chunks by the rank in nvFuser. Here they stay in their own order."""
+        self.domains.loop(x)
+        if parallel_type not in MESH_TYPES:
+            illegal(f"swizzle1d takes a mesh axis, got {parallel_type}")
+        return self
+
     swizzle: Any = unsupported("TensorView.swizzle")
-    swizzle1d: Any = unsupported("TensorView.swizzle1d")
 
     def _free_loop(self, index: int, action: str) -> IterDomain:
         loop = self.domains.loop(index)
@@ -282,9 +297,8 @@ def _require_plain_copy(op_type: LoadStoreOpType) -> None:
 
 def _is_tiled(allocation: Sequence[IterDomain], logical: Sequence[IterDomain]) -> bool:
     """Whether the parts of a split lie apart in memory, which no strides can express."""
-    is_mesh = (ParallelType.mesh_x, ParallelType.mesh_y, ParallelType.mesh_z)
     axes = [axis for axis in allocation if not axis.is_reduction()]
-    if any(axis.binding in is_mesh for axis in axes):
+    if any(axis.binding in (*MESH_TYPES, ParallelType.stream) for axis in axes):
         return False
     for step in reversed(history(axes, logical)):
         place = axes.index(step.new[0]) if step.new[0] in axes else 0

@@ -1,5 +1,7 @@
 """`fd.sched`: hand schedules, and nvFuser's schedulers by name."""
 
+from fusewright.nvfuser.record.meshes import DeviceMesh
+from fusewright.nvfuser.record.tensor_view import TensorView
 from fusewright.nvfuser.schedule.legacy import (
     cache_after,
     cache_before,
@@ -36,8 +38,8 @@ from fusewright.nvfuser.schedule.schedulers import (
 from fusewright.nvfuser.unsupported import unsupported
 
 warp_specialize = unsupported("warp_specialize")
-_create_device_mesh = unsupported("_create_device_mesh")
-_set_device_mesh = unsupported("_set_device_mesh")
+_create_device_mesh = DeviceMesh
+_set_device_mesh = TensorView.set_device_mesh
 
 __all__ = [
     "bounded_transform_backward",

@@ -91,14 +91,16 @@ def specialize(
     """Translate for arguments that `plain_arguments` and `choose_device` have accepted."""
     steps = fusion.steps()
     sizes = Sizes({})
-    translation = _run(steps, Translator(fusion, arguments, device, sizes), marks)
+    translation = translate_once(steps, Translator(fusion, arguments, device, sizes), marks)
     if not sizes.ties:
         return translation
     # With one symbol for sizes that must be equal, kernels see that they are.
-    return _run(steps, Translator(fusion, arguments, device, Sizes(sizes.ties)), marks)
+    return translate_once(steps, Translator(fusion, arguments, device, Sizes(sizes.ties)), marks)
 
 
-def _run(steps: Sequence[Expr | Scalar], t: Translator, marks: Marks | None) -> Translation:
+def translate_once(
+    steps: Sequence[Expr | Scalar], t: Translator, marks: Marks | None
+) -> Translation:
     t.on_host = _size_ancestors(steps)
     add_inputs(t)
     _mark(t, t.fusion.parameters, marks)

@@ -1,0 +1,97 @@
+"""A linear layer whose weight is sharded over a mesh."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+
+from fusewright.distributed.fusions import Layer, LayerRunner, ShardedLinear
+from fusewright.distributed.placements import as_dtensor, distributed, line_of
+from fusewright.errors import InputError, ShardingError
+
+
+class TensorParallelLinear(nn.Module):
+    """`linear`, sharded as one of PyTorch's two styles says. Its parameters are DTensors.
+
+    Column-wise, it takes the whole input and gives this rank's output features, and its backward
+    pass has one all-reduce. Row-wise, it takes this rank's input features and gives the whole
+    output, after one all-reduce. The style's layouts and `use_local_output` are followed.
+    """
+
+    bias: nn.Parameter | None
+
+    def __init__(
+        self, linear: nn.Linear, mesh: DeviceMesh, style: ColwiseParallel | RowwiseParallel
+    ) -> None:
+        super().__init__()
+        if not isinstance(style, ColwiseParallel | RowwiseParallel):
+            raise ShardingError(f"expected ColwiseParallel() or RowwiseParallel(), got {style!r}")
+        if isinstance(linear.weight, DTensor):
+            raise ShardingError("the layer's weight is a DTensor already")
+        self.in_features, self.out_features = linear.in_features, linear.out_features
+        self.device_mesh, self.style, self.training = mesh, style, linear.training
+        self._mesh, self._runner = line_of(mesh), LayerRunner()
+        self._is_rowwise = isinstance(style, RowwiseParallel)
+        source = style.src_data_rank
+        self.weight = distributed(linear.weight, mesh, Shard(int(self._is_rowwise)), source)
+        of_bias = Replicate() if self._is_rowwise else Shard(0)
+        bias = None if linear.bias is None else distributed(linear.bias, mesh, of_bias, source)
+        self.register_parameter("bias", bias)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(self, x: Tensor) -> Tensor:
+        if x.ndim == 0:
+            raise InputError("expected an input with at least one dimension")
+        features, whole = Shard(x.ndim - 1), Replicate()
+        taken, given = (features, whole) if self._is_rowwise else (whole, features)
+        layout = _positive(self.style.input_layouts[0], x.ndim)
+        if not isinstance(x, DTensor) and layout != taken:
+            x = self._from_local(x, layout)
+        leading = x.shape[:-1]
+        if isinstance(x, DTensor):
+            x = x.redistribute(placements=[taken]).to_local()
+        y = self._local(x.reshape(math.prod(leading), x.shape[-1]))
+        y = y.view(*leading, y.shape[-1])
+        layout = _positive(self.style.output_layouts[0], y.ndim)
+        if layout == given and self.style.use_local_output:
+            return y
+        placed = as_dtensor(y, self.device_mesh, [given], [*leading, self.out_features])
+        placed = placed.redistribute(placements=[layout])
+        return placed.to_local() if self.style.use_local_output else placed
+
+    def _from_local(self, x: Tensor, layout: Placement) -> DTensor:
+        if layout == Shard(x.ndim - 1):  # Only here is the whole size of an uneven shard known.
+            return as_dtensor(x, self.device_mesh, [layout], [*x.shape[:-1], self.in_features])
+        return DTensor.from_local(x, self.device_mesh, [layout], run_check=False)
+
+    def _local(self, rows: Tensor) -> Tensor:
+        parameters: list[Tensor] = [x for x in (self.weight, self.bias) if x is not None]
+        operands = [rows, *(x.to_local() if isinstance(x, DTensor) else x for x in parameters)]
+        if torch.is_autocast_enabled(rows.device.type):
+            narrow = torch.get_autocast_dtype(rows.device.type)
+            operands = [x if x.dtype is torch.float64 else x.to(narrow) for x in operands]
+        x, weight, *bias = operands
+        if (x.shape[1], x.dtype, x.device) != (weight.shape[1], weight.dtype, weight.device):
+            raise InputError(
+                f"expected {weight.shape[1]} input features of {weight.dtype} on {weight.device} "
+                f"on this rank, got {x.shape[1]} of {x.dtype} on {x.device}"
+            )
+        sizes = (self.out_features, self.in_features), (weight.shape[0], weight.shape[1])
+        layer = Layer(self._mesh, int(self._is_rowwise), *sizes, bool(bias), x.dtype, x.device)
+        y: Tensor = ShardedLinear.apply(self._runner, layer, *operands)  # type: ignore[no-untyped-call]
+        return y
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, style={type(self.style).__name__}"
+        )
+
+
+def _positive(placement: Placement, rank: int) -> Placement:
+    return Shard(placement.dim % rank) if type(placement) is Shard else placement

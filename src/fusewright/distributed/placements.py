@@ -1,0 +1,69 @@
+"""Between PyTorch's device meshes and placements, and ours."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
+
+from fusewright.errors import ShardingError
+from fusewright.ir.layout import dense_strides, memory_order
+from fusewright.ops.base import concrete
+from fusewright.passes.sharding import Mesh, Sharding
+from fusewright.runtime import world
+
+
+def mesh_of(device_mesh: DeviceMesh) -> Mesh:
+    """Collectives along its axes then use the mesh's own process groups."""
+    if device_mesh.get_coordinate() is None:
+        raise ShardingError(f"rank {world.rank()} is not in {device_mesh}")
+    for group in device_mesh.get_all_groups():
+        world.adopt(group, device_mesh.device_type)
+    return Mesh(tuple(device_mesh.mesh.flatten().tolist()), tuple(device_mesh.shape))
+
+
+def line_of(device_mesh: DeviceMesh) -> Mesh:
+    if device_mesh.ndim != 1:
+        raise ShardingError(
+            f"tensor parallelism needs a mesh of one dimension, got {device_mesh.ndim}",
+            hint='slice it first, as in mesh["tp"]',
+        )
+    return mesh_of(device_mesh)
+
+
+def placements_of(sharding: Sharding) -> tuple[Placement, ...]:
+    if sharding.in_blocks() != sharding:
+        raise ShardingError(
+            f"no DTensor has the cuts {sharding.held}", hint="bind the outer part of an outer split"
+        )
+    return tuple(Replicate() if cut is None else Shard(cut.dim) for cut in sharding.cuts)
+
+
+def wrapped(local: Tensor, device_mesh: DeviceMesh, sharding: Sharding) -> DTensor:
+    """For even shards."""
+    shape = list(local.shape)
+    for cut in sharding.held:
+        shape[cut.dim] *= cut.count
+    return as_dtensor(local, device_mesh, placements_of(sharding), shape)
+
+
+def as_dtensor(
+    local: Tensor, device_mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]
+) -> DTensor:
+    """PyTorch would infer the whole's shape wrongly from a shard that is uneven."""
+    order = None if local.is_contiguous() else memory_order(local.stride())
+    strides = concrete(dense_strides(shape, order))
+    return DTensor.from_local(
+        local, device_mesh, placements, run_check=False, shape=torch.Size(shape), stride=strides
+    )
+
+
+def distributed(
+    parameter: Tensor, device_mesh: DeviceMesh, placement: Placement, source: int | None
+) -> nn.Parameter:
+    """With a `source`, every rank takes its shard from that rank's values."""
+    sharded = distribute_tensor(parameter.detach(), device_mesh, [placement], src_data_rank=source)
+    return nn.Parameter(sharded, requires_grad=parameter.requires_grad)

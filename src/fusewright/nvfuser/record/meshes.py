@@ -1,0 +1,107 @@
+"""Device meshes, and what a tensor's loops say about them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusewright.errors import ShardingError
+from fusewright.nvfuser.enums import ParallelType
+from fusewright.nvfuser.record.domains import Split, illegal
+from fusewright.passes.sharding import Mesh
+from fusewright.runtime import world
+
+if TYPE_CHECKING:
+    from fusewright.nvfuser.record.tensor_view import TensorView
+
+MESH_TYPES = (ParallelType.mesh_x, ParallelType.mesh_y, ParallelType.mesh_z)
+"""From the last axis of a mesh to its first."""
+
+
+class DeviceMesh:
+    """Ranks in one to three dimensions. `mesh_x` is the last of them."""
+
+    def __init__(self, devices: Tensor | Sequence[int]) -> None:
+        ranks = torch.as_tensor(devices, device="cpu")
+        if not 1 <= ranks.ndim <= len(MESH_TYPES):
+            raise ShardingError(f"A device mesh has 1 to 3 dimensions, got {ranks.ndim}")
+        if ranks.numel() and (ranks.is_floating_point() or ranks.dtype is torch.bool):
+            raise ShardingError(f"A device mesh holds integer ranks, got {ranks.dtype}")
+        self.mesh = Mesh(tuple(ranks.flatten().tolist()), tuple(ranks.shape))
+
+    @staticmethod
+    def of(mesh: Mesh) -> DeviceMesh:
+        return DeviceMesh(torch.tensor(mesh.ranks, device="cpu").view(mesh.shape))
+
+    @property
+    def size(self) -> int:
+        return len(self.mesh.ranks)
+
+    @property
+    def shape(self) -> list[int]:
+        return list(self.mesh.shape)
+
+    def shard_tensor(self, tensor: Tensor, axis: int, device_id: int | None = None) -> Tensor:
+        """This rank's contiguous chunk along `mesh_x`. A rank outside the mesh gets the first."""
+        count, size = self.mesh.shape[-1], tensor.size(axis)
+        if size % count:
+            raise ShardingError(f"Axis {axis} has size {size}, which {count} devices cannot divide")
+        part = self.mesh.places.get(world.rank() if device_id is None else device_id, [0])[-1]
+        return tensor.narrow(axis, part * size // count, size // count).contiguous()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, DeviceMesh) and self.mesh == other.mesh
+
+    def __hash__(self) -> int:
+        return hash(self.mesh)
+
+    def __repr__(self) -> str:
+        rows = [" ".join(map(str, line)) for line in self.mesh.lines(len(self.mesh.shape) - 1)]
+        for size in reversed(self.mesh.shape[:-1]):
+            rows = [
+                "".join(f"{{{row}}}" for row in rows[start : start + size])
+                for start in range(0, len(rows), size)
+            ]
+        return f"DeviceMesh{{{rows[0]}}}"
+
+
+class Step(NamedTuple):
+    """One split on the way from an axis to a loop."""
+
+    factor: int
+    inner_split: bool
+    takes_inner: bool
+
+
+class Binding(NamedTuple):
+    parallel_type: ParallelType
+    dim: int
+    steps: tuple[Step, ...]
+
+
+def bindings_of(tensor: TensorView) -> list[Binding]:
+    """The loops that are bound to a mesh axis or to streams.
+
+    Those of a reduction are left out: it runs where its operand lies, whatever they say.
+    """
+    own, found = tensor.domains, []
+    for loop in own.loops:
+        if loop.binding not in (*MESH_TYPES, ParallelType.stream) or loop.is_reduction():
+            continue
+        axis, steps = loop, list[Step]()
+        while axis not in own.logical:
+            split = axis.producer
+            if not isinstance(split, Split):
+                illegal(f"{loop} of {tensor.name} is bound to {loop.binding}, but made by a merge")
+            steps.insert(0, Step(split.factor, split.inner_split, axis is split.inner()))
+            (axis,) = split.old
+        found.append(Binding(loop.binding, own.kept.index(axis), tuple(steps)))
+    return found
+
+
+def is_distributed(tensor: TensorView) -> bool:
+    is_bound = (loop.binding in (*MESH_TYPES, ParallelType.stream) for loop in tensor.domains.loops)
+    return tensor.mesh is not None or any(is_bound)

@@ -1,0 +1,16 @@
+"""Turns a graph over whole tensors into the graph that one rank runs on its parts of them."""
+
+from fusewright.passes.sharding.marks import Sharded, Streamed
+from fusewright.passes.sharding.mesh import EVERYWHERE, Cut, Mesh, Sharding
+from fusewright.passes.sharding.partition import Partition, partition
+
+__all__ = [
+    "EVERYWHERE",
+    "Cut",
+    "Mesh",
+    "Partition",
+    "Sharded",
+    "Sharding",
+    "Streamed",
+    "partition",
+]

@@ -1,0 +1,89 @@
+"""Nodes that tell the sharding pass what is wanted. None of them is left in its result."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fusewright import ops
+from fusewright.errors import ShardingError
+from fusewright.ir.graph import Node, TensorType, Value
+from fusewright.ir.layout import Shape
+from fusewright.ops.base import Gradients
+from fusewright.ops.factors import Factors, labels, without
+from fusewright.passes.sharding.mesh import Cut, Sharding, can_cut
+
+
+def require_fit(sharding: Sharding, shape: Shape) -> None:
+    counts = sharding.mesh.shape if sharding.mesh else ()
+    if len(counts) != len(sharding.cuts) or any(
+        cut is not None and (cut.count != count or not 0 <= cut.dim < len(shape))
+        for cut, count in zip(sharding.cuts, counts, strict=True)
+    ):
+        raise ShardingError(f"{sharding} does not fit its mesh and a tensor of {list(shape)}")
+    if not can_cut(shape, sharding.held):
+        raise ShardingError(f"the cuts {sharding.held} do not divide the shape {list(shape)}")
+
+
+class Mark(ops.Rules):
+    """The operand."""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        return x
+
+    def reference(self, *operands: Tensor) -> Tensor:
+        return operands[0]
+
+    def factors(self, node: Node) -> Factors:
+        every = labels(node.results[0].rank)
+        return Factors((every,), (every,))
+
+    def gradient(self, node: Node, *grads: Value) -> Gradients:
+        return grads
+
+
+@dataclass(frozen=True)
+class Sharded(Mark):
+    """The operand with exactly this sharding."""
+
+    sharding: Sharding
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        require_fit(self.sharding, operands[0].shape)
+        return super().infer(*operands)
+
+
+@dataclass(frozen=True)
+class Streamed(Mark):
+    """Products that run along this cut are to be computed one part of it at a time."""
+
+    cut: Cut
+
+
+@dataclass(frozen=True)
+class Overlapped(Mark):
+    """Any collective that this needs is started here, and awaited by the first reader."""
+
+
+@dataclass(frozen=True)
+class Chunk(Overlapped):
+    """Row `number` of `dim`, with the dims on either side of that one joined."""
+
+    dim: int
+    number: int
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        *before, outer = x.shape[: self.dim]
+        inner, *after = x.shape[self.dim + 1 :]
+        return x.with_shape((*before, outer * inner, *after))
+
+    def reference(self, *operands: Tensor) -> Tensor:
+        return operands[0].select(self.dim, self.number).flatten(self.dim - 1, self.dim)
+
+    def factors(self, node: Node) -> Factors:
+        kept = labels(node.results[0].rank)
+        spread = (*kept[: self.dim], self.dim - 1, *kept[self.dim - 1 :])
+        return Factors((without(spread, self.dim),), (kept,))

@@ -1,0 +1,222 @@
+"""`parallelize`, its styles, and the DeepSeek-V3 example."""
+
+import copy
+import importlib
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import on_ranks
+from sharded_checks import issuing
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from fusewright import InputError, ShardingError
+from fusewright.distributed import ExpertParallel, TensorParallelLinear, parallelize
+
+ROOT = Path(__file__).parents[2]
+PLAN = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+
+
+def line(device="cpu"):
+    return DeviceMesh.from_group(dist.group.WORLD, device)
+
+
+def mlp(hidden, bias=True):
+    return nn.Sequential(nn.Linear(10, hidden, bias), nn.GELU(), nn.Linear(hidden, 7, bias))
+
+
+def assert_same_gradients(sharded, whole):
+    assert list(sharded.state_dict()) == list(whole.state_dict())
+    for ours, theirs in zip(sharded.parameters(), whole.parameters(), strict=True):
+        found, expected = ours.grad, theirs.grad
+        if isinstance(found, DTensor):
+            assert found.placements == ours.placements
+            expected = distribute_tensor(
+                expected, ours.device_mesh, ours.placements, src_data_rank=None
+            )
+            found, expected = found.to_local(), expected.to_local()
+        torch.testing.assert_close(found, expected)
+
+
+def check_mlp(mesh, whole, x):
+    sharded = copy.deepcopy(whole)
+    for style in PLAN.values():
+        style.src_data_rank = None
+    assert parallelize(sharded, mesh, PLAN) is sharded
+    assert type(sharded[0]) is TensorParallelLinear and sharded[2].weight.placements == (Shard(1),)
+    ours, theirs = (x.clone().requires_grad_() for _ in range(2))
+    expected, grad = whole(theirs), torch.randn(*x.shape[:-1], 7).to(x.device)
+    one = ["all_reduce"] * (mesh.size() > 1)
+    output = issuing(one, lambda: sharded(ours))
+    issuing(one, lambda: output.backward(grad))
+    expected.backward(grad)
+    assert type(output) is torch.Tensor
+    torch.testing.assert_close((output, ours.grad), (expected, theirs.grad))
+    assert_same_gradients(sharded, whole)
+    issuing(one, lambda: sharded(x).sum().backward())
+
+
+@on_ranks(2)
+@pytest.mark.parametrize(("leading", "bias"), [((5,), False), ((3, 4), True), ((0,), True)])
+def test_column_then_row_wise(leading, bias, device="cpu"):
+    check_mlp(line(device), mlp(12, bias).to(device), torch.randn(*leading, 10).to(device))
+
+
+@on_ranks(3)
+@pytest.mark.parametrize("hidden", [7, 2], ids=["uneven", "empty"])
+def test_uneven_shards(hidden):
+    check_mlp(line(), mlp(hidden), torch.randn(5, 10))
+
+
+@on_ranks(4)
+def test_on_a_slice_of_a_square():
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "model"))
+    check_mlp(mesh["model"], mlp(12), torch.randn(5 + mesh["data"].get_local_rank(), 10))
+    with pytest.raises(ShardingError, match="one dimension"):
+        parallelize(mlp(4), mesh, PLAN)
+
+
+@on_ranks(2)
+def test_layouts_wildcards_and_other_styles_are_as_in_pytorch():
+    plan = {
+        "0": RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1)),
+        "1.[0]": ColwiseParallel(input_layouts=Shard(1), use_local_output=False),
+        "*.2": RowwiseParallel(output_layouts=Shard(1)),
+    }
+    whole, tokens = nn.Sequential(nn.Embedding(8, 10), mlp(12)), torch.randint(8, (3, 4))
+    outputs = []
+    for shard in (parallelize, parallelize_module):
+        sharded = shard(copy.deepcopy(whole), line(), copy.deepcopy(plan))
+        outputs.append(sharded(tokens))
+        outputs[-1].square().sum().backward()
+        outputs.append([parameter.grad.full_tensor() for parameter in sharded.parameters()])
+    torch.testing.assert_close(outputs[:2], outputs[2:])
+
+
+@on_ranks(2)
+def test_autocast_hooks_and_mistakes():
+    whole, x, calls = mlp(12), torch.randn(5, 10), []
+    sharded = copy.deepcopy(whole)
+    sharded[0].register_forward_hook(lambda _, __, output: calls.append(output.shape))
+    parallelize(sharded, line(), PLAN)
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(sharded(x), whole(x), atol=2**-7, rtol=2**-7)
+    assert calls == [(5, 6)]
+    with pytest.raises(InputError, match="expected 6 input features"):
+        sharded[2](torch.randn(5, 12))
+    with pytest.raises(ShardingError, match="sharded already"):
+        parallelize(sharded, line(), PLAN)
+    with pytest.warns(UserWarning, match="no submodule matches 'fc'"):
+        parallelize(mlp(4), line(), {"fc": ColwiseParallel()})
+    with pytest.raises(ShardingError, match="num_experts=None"):
+        parallelize(mlp(4), line(), {"0": ExpertParallel()})
+    with pytest.raises(ShardingError, match="different programs"):
+        parallelize(mlp(4), line(), PLAN)(torch.randn(3 + dist.get_rank(), 10))
+
+
+class Experts(nn.Module):
+    def __init__(self, count):
+        super().__init__()
+        self.num_experts, self.weight = count, nn.Parameter(torch.randn(count, 4, 4))
+
+    def forward(self, tokens, indices, weights):
+        total = torch.zeros_like(tokens)
+        for expert in set(indices.flatten().tolist()) - {self.num_experts}:
+            share = (weights * (indices == expert)).sum(1, keepdim=True)
+            total = total + share * (tokens @ self.weight[expert])
+        return total
+
+
+@on_ranks(3)
+@pytest.mark.parametrize(("count", "used"), [(6, 6), (6, 1), (2, 2)], ids=["all", "idle", "none"])
+def test_ranks_with_busy_idle_and_no_experts(count, used):
+    whole, indices = Experts(count), torch.randint(used, (9, 2))
+    sharded = parallelize(copy.deepcopy(whole), line(), ExpertParallel())
+    inputs = [torch.randn(9, 4, requires_grad=True), torch.rand(9, 2, requires_grad=True)]
+    results = []
+    for module in (sharded, whole):
+        output = module(inputs[0], indices, inputs[1])
+        output.square().sum().backward()
+        results.append([output, *(x.grad for x in inputs)])
+        inputs = [x.detach().requires_grad_() for x in inputs]
+    torch.testing.assert_close(*results)
+    assert_same_gradients(sharded, whole)
+
+
+@on_ranks(2)
+def test_deepseek_matches_the_single_process_layer(device="cpu"):
+    deepseek = importlib.import_module("examples.deepseek_v3_tensor_parallel")
+    assert deepseek.check(line(device), torch.device(device), index=1)
+
+
+@on_ranks(2)
+def test_deepseeks_rotary_gradient_is_wrong_without_its_sum():
+    deepseek = importlib.import_module("examples.deepseek_v3_tensor_parallel")
+    mesh, config, device = line(), deepseek.small_config(), torch.device("cpu")
+    whole, step = deepseek.make_layer(config, device), deepseek.make_step(config, device, 16)
+    plan = deepseek.plan_for(whole)
+    del plan["self_attn.kv_a_proj_with_mqa"]
+    errors = deepseek.relative_errors(
+        step(parallelize(copy.deepcopy(whole), mesh, plan)), step(whole)
+    )
+    assert errors["output"] < deepseek.TOLERANCE < 0.01 < errors["input"]
+
+
+def torchrun(*arguments):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    meeting = [
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        "127.0.0.1:0",
+        "--local-addr",
+        "127.0.0.1",
+    ]
+    command = [*launcher, *meeting, *arguments]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.slow
+def test_the_example_under_torchrun():
+    assert (
+        torchrun("examples/deepseek_v3_tensor_parallel.py", "--device", "cpu").count("within") == 4
+    )
+
+
+@pytest.mark.slow
+def test_the_benchmark_reports_both_times(tmp_path):
+    options = ["--device", "cpu", "--scale", "1", "--tokens", "8", "--steps", "1"]
+    torchrun("-m", "benchmarks.tensor_parallel", *options, "--json", str(tmp_path / "rows.json"))
+    rows = json.loads((tmp_path / "rows.json").read_text())
+    assert 0 < rows["fusewright"]["collectives"] <= rows["pytorch"]["collectives"]
+    assert "milliseconds" in rows["fusewright"] and "milliseconds" in rows["pytorch"]
+
+
+SELF_STARTING = """
+import torch
+from fusewright.nvfuser import Communicator, DeviceMesh, FusionDefinition, ParallelType
+
+communicator = Communicator.instance()
+with FusionDefinition() as fd:
+    x = fd.define_tensor([2, 3])
+    x.set_device_mesh(DeviceMesh(range(communicator.size())))
+    x.axis(0).parallelize(ParallelType.mesh_x)
+    fd.add_output(fd.ops.sum(x, [0]))
+print(fd.execute([torch.full((1, 3), communicator.rank() + 1.0)])[0].tolist())
+communicator.barrier()
+"""
+
+
+@pytest.mark.slow
+def test_the_default_group_is_started_from_torchruns_variables(tmp_path):
+    (tmp_path / "program.py").write_text(SELF_STARTING)
+    assert torchrun(str(tmp_path / "program.py")).count("[3.0, 3.0, 3.0]") == 2
