@@ -17,7 +17,16 @@ import torch
 from fusewright.ir import dtypes
 from fusewright.ir.dtypes import Number
 from fusewright.ir.interning import Interned
-from fusewright.ir.symbolic import Axis, Int, Symbol, at_most, axes_of, hint, substitute
+from fusewright.ir.symbolic import (
+    Axis,
+    Int,
+    Symbol,
+    at_most,
+    axes_of,
+    exact_quotient,
+    hint,
+    substitute,
+)
 
 ScalarLike: TypeAlias = "Scalar | Number"
 State: TypeAlias = "tuple[Scalar, ...]"
@@ -243,7 +252,12 @@ class Scan(Scalar):
             axis: substitute(self.index, {x: int(x is axis) for x in self.over})
             for axis in self.over
         }
-        return sorted(steps, key=lambda axis: -hint(steps[axis]))
+
+        # Hints can tie, but each step is a multiple of every faster one.
+        def faster(axis: Axis) -> int:
+            return sum(exact_quotient(steps[axis], step) is not None for step in steps.values())
+
+        return sorted(steps, key=lambda axis: (-faster(axis), -hint(steps[axis])))
 
     def rebuild(self, operands: Sequence[Scalar], index: Callable[[Int], Int]) -> Scalar:
         return Scan(self.combiner, operands[0], index(self.index))

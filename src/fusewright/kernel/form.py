@@ -36,6 +36,7 @@ class Store(Scalar):
         mask: Scalar,
         lookups: State,
         combiner: Combiner | None,
+        is_distinct: bool = False,
     ) -> None:
         self._describe(value.dtype, (value, mask, *lookups))
         self.axes = domain
@@ -45,19 +46,21 @@ class Store(Scalar):
         self.mask = mask
         self.lookups = lookups
         self.combiner = combiner
+        self.is_distinct = is_distinct
 
     def rebuild(self, operands: Sequence[Scalar], index: Callable[[Int], Int]) -> Scalar:
         value, mask, *lookups = operands
         domain = frozenset().union(*(axes_of(index(axis)) for axis in self.axes))
         place = index(self.index)
-        return Store(self.buffer, place, value, domain, mask, tuple(lookups), self.combiner)
+        how = mask, tuple(lookups), self.combiner, self.is_distinct
+        return Store(self.buffer, place, value, domain, *how)
 
 
 Access: TypeAlias = Load | Store
 
 
 def store(buffer: Buffer, index: Int, value: Scalar, domain: Iterable[Axis]) -> Store:
-    return Store(buffer, index, value, frozenset(domain), TRUE, (), None)
+    return Store(buffer, index, value, frozenset(domain), TRUE, (), None, False)
 
 
 def redirected(access: Access, buffer: Buffer) -> Access:
@@ -65,7 +68,7 @@ def redirected(access: Access, buffer: Buffer) -> Access:
     if isinstance(access, Load):
         return Load(buffer, access.index, access.mask, access.lookups)
     a = access
-    return Store(buffer, a.index, a.value, a.axes, a.mask, a.lookups, a.combiner)
+    return Store(buffer, a.index, a.value, a.axes, a.mask, a.lookups, a.combiner, a.is_distinct)
 
 
 def stride(access: Access, axis: Axis) -> Int | None:

@@ -83,7 +83,11 @@ def _keeps_axes_apart(a: Space, b: Space, trial: Unifier) -> bool:
 
 def _share_reads(a: Space, b: Space, trial: Unifier) -> bool:
     """Line up the axes along which both read one tensor, where that is possible."""
-    shared = [(a.loads[buffer][0], b.loads[buffer][0]) for buffer in a.loads if buffer in b.loads]
+    shared = [
+        (max(a.loads[buffer], key=typical_bytes), max(b.loads[buffer], key=typical_bytes))
+        for buffer in a.loads
+        if buffer in b.loads
+    ]
     found = False
     for first, second in sorted(shared, key=lambda pair: -typical_bytes(pair[0])):
         attempt = trial.trial()
@@ -140,7 +144,7 @@ def _check_structure(
             late.update(store.buffer for store in statement.part.stores)
         elif domain not in (whole, rows):
             raise Refusal("their iteration spaces differ")
-        elif domain == whole:
+        elif domain == whole and not statement.part.stores[0].lookups:
             along = _fastest(statement.part.stores[0], trial)
             if fastest is not None and along not in (None, fastest) and hint(fastest.extent) >= 8:
                 raise Refusal("a transposed store would slow the reduction")

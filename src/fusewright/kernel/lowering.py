@@ -63,7 +63,8 @@ class Lowering:
     def store(self, window: Window, write: Write) -> Store:
         place, lookups = self.closed(window.place(write.index))
         domain = frozenset(axis for axis in write.domain if isinstance(axis, Axis))
-        return Store(window.buffer, place, write.value, domain, TRUE, lookups, write.combiner)
+        how = write.mask, lookups, write.combiner, write.is_distinct
+        return Store(window.buffer, place, write.value, domain, *how)
 
     def lookup(self, value: Scalar, extent: Int, mask: Scalar) -> Int:
         known: Int | None = None
@@ -102,8 +103,8 @@ class Site:
     def axes(self, shape: Sequence[Int]) -> Index:
         return self.lowering.new_axes(shape)
 
-    def lookup(self, value: Scalar, extent: Int) -> Int:
-        return self.lowering.lookup(value, extent, self.mask)
+    def lookup(self, value: Scalar, extent: Int, mask: Scalar = TRUE) -> Int:
+        return self.lowering.lookup(value, extent, scalar.all_of(self.mask, mask))
 
     def position(self, index: Int) -> Scalar:
         return scalar.position(*self.lowering.closed(index))

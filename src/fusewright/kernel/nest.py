@@ -15,6 +15,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TypeAlias
 
+import torch
+
 from fusewright.errors import ScheduleError
 from fusewright.ir.layout import flatten, unflatten
 from fusewright.ir.scalar import Checked, Component, Load, Reduce, Scalar, Scan, walk
@@ -141,9 +143,29 @@ class Nest:
     def _opened(self, serial: Sequence[Axis]) -> Iterator[None]:
         with ExitStack() as stack:
             for loop in serial:
-                counter = stack.enter_context(self._builder.loop(self._indices.value(loop.extent)))
+                counter = stack.enter_context(self._builder.loop(self._trips(loop)))
                 self._indices.loops[loop] = counter
             yield
+
+    def _trips(self, loop: Axis) -> Operand:
+        builder, indices, first = self._builder, self._indices, self._instances[0]
+        extent = indices.value(loop.extent)
+        if loop not in self._schedule.stopped:
+            return extent
+        ragged, at_least_once = self._schedule.stopped[loop]
+        # The lowest element of a step decides. Too long a length only costs masked steps.
+        lowest: dict[Symbol, Int] = dict.fromkeys(self._schedule.bound(Loop.VECTOR), 0)
+        index = substitute(first.traversal.index[ragged.axis], lowest)
+        start = substitute(index, {loop: 0})
+        step = substitute(index, {loop: 1}) - start
+        whole = builder.cast(indices.value(ragged.axis.extent), torch.int64)
+        length = builder.compute("minimum", self._values.of(ragged.length, first), whole)
+        length = builder.compute("maximum", length, builder.constant(0, torch.int64))
+        reach = builder.compute(
+            "index_add", builder.cast(length, extent.dtype), indices.value(step - 1 - start)
+        )
+        trips = builder.compute("index_div", reach, indices.value(step))
+        return builder.compute("maximum", trips, indices.value(1)) if at_least_once else trips
 
     def _along_row(self, body: Callable[[], None]) -> None:
         with self._opened(self._schedule.bound(Loop.SERIAL, swept=True)):
@@ -225,11 +247,12 @@ class Nest:
         if not serial:
             return body(instances)
         builder, values, (loop, *inner) = self._builder, self._values, serial
-        folded = self._lanes_are_swept and self._teamwork is not None
         variables = {
             (r, row): [
-                builder.variable(x, 1 if folded else lanes)
-                for x in values.identity(r.combiner, r.operands)
+                builder.variable(x, lanes if is_wide else 1)
+                for x, is_wide in zip(
+                    values.identity(r.combiner, r.operands), self._has_lanes(r), strict=True
+                )
             ]
             for row, lanes in {instance.row: instance.lanes for instance in instances}.items()
             for r in reductions
@@ -249,6 +272,16 @@ class Nest:
                 tails if loop in self._schedule.unswitched else [], inner, instances, step
             )
         return {key: tuple(map(builder.fetch, state)) for key, state in variables.items()}
+
+    def _has_lanes(self, reduction: Reduce) -> list[bool]:
+        """Whether each component of an accumulator keeps a value for each lane."""
+        schedule, state = self._schedule, reduction.operands
+        if self._lanes_are_swept:
+            return [self._teamwork is None] * len(state)
+        roots = frozenset().union(*(schedule.roots[loop] for loop in schedule.bound(Loop.VECTOR)))
+        return self._values.spreads(
+            reduction.combiner, state, [bool(x.axes & roots) for x in state]
+        )
 
     def _unswitch(
         self,

@@ -1,0 +1,93 @@
+"""Parts with an axis whose length is loaded. It becomes a serial loop that ends at that length."""
+
+from __future__ import annotations
+
+from fusewright.cuda.device import WARP
+from fusewright.cuda.schedulers.layout import (
+    Across,
+    Along,
+    ceil,
+    divide_across,
+    divide_along,
+    fit_threads,
+    merged,
+    power_of_two,
+)
+from fusewright.cuda.schedulers.vectors import choose_vectors
+from fusewright.kernel.form import Part
+from fusewright.kernel.ragged import Ragged, ragged_slots, skipped_rows
+from fusewright.kernel.schedule import Loop, Schedule, swept_axes
+from fusewright.kernel.sizes import SizeClass
+
+THREADS = 128
+GATHERED_VECTORS = 8
+"""That a thread reads before it uses one. Two dependent reads of indices come before them."""
+SCATTERED_VECTORS = 2
+"""That a thread reads once, and then writes to every slot."""
+MOST_VECTORS = 4
+REDUCED_VECTORS = 4
+REDUCING_THREADS = 256
+SLOTS_ON_GRID = 8
+FILLING_THREADS = 8
+"""For each row. Few, since most rows are skipped; enough to write whole lines of cache."""
+
+
+def schedule_ragged(part: Part, sizes: SizeClass) -> Schedule | None:
+    if (slots := ragged_slots(part, sizes)) is None:
+        rows = skipped_rows(part)
+        return rows and _fill_rows(part, sizes, rows)
+    if swept_axes(part) <= {slots.axis}:
+        return _slots_innermost(part, sizes, slots)
+    return _reduce_each_slot(part, sizes, slots)
+
+
+def _slots_innermost(part: Part, sizes: SizeClass, slots: Ragged) -> Schedule:
+    """A thread keeps a few vectors of one row while it sums, or writes to, that row's slots."""
+    schedule, usual = Schedule(part, sizes, [slots.axis]), slots.usual_length(part, sizes)
+    steps, copy = schedule.split(slots.axis, usual)
+    schedule.bind(copy, Loop.UNROLL)
+    runs = [axis for axis in part.axes if axis in slots.length.axes]
+    if part.axes[-1] in (*runs, slots.axis):
+        divide_across(schedule, merged(schedule, runs), Across(THREADS))
+    else:
+        vectors = choose_vectors(part, part.axes[-1], sizes, may_peel=False).apply(schedule)
+        count = sizes.rough(vectors.extent, 1 << 12)
+        team = min(power_of_two(count), WARP)
+        wanted = max(GATHERED_VECTORS // usual, 1) if part.sweeps else SCATTERED_VECTORS
+        unroll = min(wanted, MOST_VECTORS, ceil(count, team))
+        chunks, within = schedule.split(vectors, team * unroll)
+        members = divide_along(schedule, within, Along(team, unroll))
+        teams = divide_across(schedule, merged(schedule, [*runs, chunks]), Across(THREADS // team))
+        schedule.reorder(teams, members)
+    schedule.stop(steps, slots, at_least_once=True)
+    return schedule
+
+
+def _reduce_each_slot(part: Part, sizes: SizeClass, slots: Ragged) -> Schedule:
+    """A block takes one slot at a time, so its threads agree on when to stop."""
+    schedule = Schedule(part, sizes)
+    vectors = choose_vectors(part, part.axes[-1], sizes, may_peel=False)
+    count = sizes.bound(vectors.axis.extent) // vectors.lanes
+    unrolls = range(REDUCED_VECTORS, 0, -1)
+    along = fit_threads(max(count, WARP), unrolls, REDUCING_THREADS, WARP)
+    along = along or Along(REDUCING_THREADS, REDUCED_VECTORS, trips=None)
+    divide_along(schedule, vectors.apply(schedule), along)
+    steps, sibling = schedule.split(slots.axis, min(slots.usual_length(part, sizes), SLOTS_ON_GRID))
+    # Blocks that share a run are neighbours, so what they share comes from the cache.
+    grid = [*(axis for axis in part.axes if axis in slots.length.axes), sibling]
+    schedule.reorder(*grid)
+    for loop in grid:
+        schedule.bind(loop, Loop.GRID)
+    schedule.stop(steps, slots, at_least_once=True)
+    return schedule
+
+
+def _fill_rows(part: Part, sizes: SizeClass, rows: Ragged) -> Schedule:
+    schedule = Schedule(part, sizes, [rows.axis])
+    vectors = choose_vectors(part, rows.axis, sizes, may_peel=False).apply(schedule)
+    steps, members = schedule.split(vectors, FILLING_THREADS)
+    schedule.bind(members, Loop.THREAD)
+    across = Across(THREADS // FILLING_THREADS)
+    schedule.reorder(divide_across(schedule, merged(schedule, part.axes[:-1]), across), members)
+    schedule.stop(steps, rows)
+    return schedule
