@@ -1,0 +1,42 @@
+"""Refuses arguments that do not fit, by the names that the caller knows them under."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+
+from fusewright.ir import dtypes
+
+FLOATS = tuple(dtypes.FLOATS)
+INDICES = (torch.int32, torch.int64)
+MASKS = tuple(dtypes.KERNEL_DTYPES)
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
+MOST_ROWS = torch.iinfo(torch.int32).max
+
+
+def require(
+    name: str,
+    tensor: Tensor,
+    shape: Sequence[int | str],
+    accepted: Collection[torch.dtype],
+    device: torch.device | None = None,
+) -> None:
+    """A size that is given as a word may be anything."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name}: expected a tensor, got {type(tensor).__name__}")
+    if tensor.dtype not in accepted:
+        expected = ", ".join(sorted(map(dtypes.name, accepted)))
+        raise TypeError(f"{name}: expected one of {expected}, got {dtypes.name(tensor.dtype)}")
+    pairs = zip(shape, tensor.shape, strict=False)
+    if tensor.ndim != len(shape) or any(not isinstance(a, str) and a != b for a, b in pairs):
+        expected = ", ".join(map(str, shape))
+        raise ValueError(f"{name}: expected the shape [{expected}], got {list(tensor.shape)}")
+    if device is not None and tensor.device != device:
+        raise ValueError(f"{name}: expected a tensor on {device}, got one on {tensor.device}")
+
+
+def require_positive(name: str, value: int) -> None:
+    if value <= 0:
+        raise ValueError(f"{name}: expected a positive number, got {value}")

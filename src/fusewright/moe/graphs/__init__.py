@@ -1,0 +1,1 @@
+"""Routing and permutation as functions of ops. PyTorch and JAX both compile these."""

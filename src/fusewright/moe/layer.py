@@ -1,0 +1,165 @@
+"""DeepSeek-V3's mixture of experts, with the experts divided among the ranks of a group."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fusewright.moe.chunks import moe_sort_chunks_by_index
+from fusewright.moe.permutation import moe_permute, moe_unpermute
+from fusewright.moe.router import route
+
+SUMMED_IN_GROUP = 2
+_INITIAL_SPREAD = 0.02
+
+
+class ExpertParallelMoE(nn.Module):
+    """Route, permute, all-to-all, grouped products, and back. Each rank brings its own tokens.
+
+    Rank `r` holds the r-th run of experts, whose gradients cover every rank's tokens. The router
+    and the shared expert are replicated, and their gradients cover this rank's tokens alone.
+    Parameters are named as in Hugging Face's `DeepseekV3MoE`. With no `group` and no default one,
+    this process holds every expert.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        num_experts: int,
+        topk: int,
+        *,
+        num_groups: int = 1,
+        group_topk: int = 1,
+        scaling_factor: float = 1.0,
+        normalize: bool = True,
+        num_shared_experts: int = 0,
+        group: dist.ProcessGroup | None = None,
+    ) -> None:
+        super().__init__()
+        is_alone = group is None and not (dist.is_available() and dist.is_initialized())
+        self.group = group
+        self.rank, self.ranks = (
+            (0, 1) if is_alone else (dist.get_rank(group), dist.get_world_size(group))
+        )
+        if num_experts % self.ranks:
+            raise ValueError(
+                f"num_experts: expected a multiple of the {self.ranks} ranks, got {num_experts}"
+            )
+        self.topk, self.num_groups, self.group_topk = topk, num_groups, group_topk
+        self.scaling_factor, self.normalize = scaling_factor, normalize
+        self.gate = _Gate(hidden_size, num_experts)
+        self.experts = _Experts(hidden_size, intermediate_size, num_experts // self.ranks)
+        shared_size = intermediate_size * num_shared_experts
+        self.shared_experts = _SharedExpert(hidden_size, shared_size) if shared_size else None
+
+    def load_full_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Load the state of a whole layer, keeping this rank's experts."""
+        self.load_state_dict(
+            {
+                name: value.chunk(self.ranks)[self.rank] if name.startswith("experts.") else value
+                for name, value in state.items()
+            }
+        )
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        tokens = hidden_states.reshape(-1, hidden_states.shape[-1])
+        probs, mask = route(
+            functional.linear(tokens.float(), self.gate.weight.float()),
+            self.gate.e_score_correction_bias,
+            "sigmoid",
+            normalize=self.normalize,
+            scale=self.scaling_factor,
+            topk=self.topk,
+            groups=self.num_groups,
+            kept_groups=self.group_topk,
+            summed_in_group=SUMMED_IN_GROUP,
+        )
+        rows, row_id_map = moe_permute(tokens, mask, tokens.shape[0] * self.topk)
+        rows = self._through_experts(rows, mask.sum(0))
+        out = moe_unpermute(rows, row_id_map, probs).view(hidden_states.shape)
+        return out if self.shared_experts is None else out + self.shared_experts(hidden_states)
+
+    def _through_experts(self, rows: Tensor, counts: Tensor) -> Tensor:
+        if self.ranks == 1:
+            local: Tensor = self.experts(rows, counts.tolist())
+            return local
+        arriving = torch.empty_like(counts)
+        dist.all_to_all_single(arriving, counts, group=self.group)
+        # The one synchronisation: both are `[rank, local expert]`.
+        leaving, incoming = torch.stack([counts, arriving]).view(2, self.ranks, -1).cpu()
+        sent, received = leaving.sum(1).tolist(), incoming.sum(1).tolist()
+        by_expert = torch.arange(counts.numel(), device=rows.device).view(self.ranks, -1).t()
+        by_expert = by_expert.flatten()
+        rows = _AllToAll.apply(rows, sent, received, self.group)
+        rows = moe_sort_chunks_by_index(rows, arriving, by_expert)
+        rows = self.experts(rows, incoming.sum(0).tolist())
+        rows = moe_sort_chunks_by_index(rows, arriving[by_expert], by_expert.argsort())
+        returned: Tensor = _AllToAll.apply(rows, received, sent, self.group)
+        return returned
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup
+    ) -> Tensor:
+        ctx.way_back = received, sent, group
+        out = rows.new_empty((sum(received), rows.shape[1]))
+        dist.all_to_all_single(out, rows.contiguous(), received, sent, group=group)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return _AllToAll.apply(grads[0], *ctx.way_back), None, None, None
+
+
+def _parameter(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.randn(shape) * _INITIAL_SPREAD)
+
+
+class _Gate(nn.Module):
+    e_score_correction_bias: Tensor
+
+    def __init__(self, hidden_size: int, experts: int) -> None:
+        super().__init__()
+        self.weight = _parameter(experts, hidden_size)
+        self.register_buffer("e_score_correction_bias", torch.zeros(experts))
+
+
+class _Experts(nn.Module):
+    def __init__(self, hidden_size: int, intermediate_size: int, experts: int) -> None:
+        super().__init__()
+        self.gate_up_proj = _parameter(experts, 2 * intermediate_size, hidden_size)
+        self.down_proj = _parameter(experts, hidden_size, intermediate_size)
+
+    def forward(self, rows: Tensor, counts: list[int]) -> Tensor:
+        gate, up = _grouped_linear(rows, self.gate_up_proj, counts).chunk(2, -1)
+        return _grouped_linear(functional.silu(gate) * up, self.down_proj, counts)
+
+
+class _SharedExpert(nn.Module):
+    def __init__(self, hidden_size: int, intermediate_size: int) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(hidden_size, intermediate_size, bias=False)
+        self.up_proj = nn.Linear(hidden_size, intermediate_size, bias=False)
+        self.down_proj = nn.Linear(intermediate_size, hidden_size, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        out: Tensor = self.down_proj(functional.silu(self.gate_proj(x)) * self.up_proj(x))
+        return out
+
+
+def _grouped_linear(rows: Tensor, weights: Tensor, counts: list[int]) -> Tensor:
+    """PyTorch's grouped product takes bfloat16 rows of whole 16-byte units, on a GPU."""
+    is_aligned = all(size % 8 == 0 for size in weights.shape[1:])
+    if rows.is_cuda and rows.dtype is weights.dtype is torch.bfloat16 and is_aligned and len(rows):
+        ends = torch.tensor(counts).cumsum(0, dtype=torch.int32).to(rows.device, non_blocking=True)
+        return functional.grouped_mm(rows, weights.transpose(1, 2), offs=ends)
+    pairs = zip(rows.split(counts), weights.unbind(), strict=True)
+    return torch.cat([functional.linear(part, weight) for part, weight in pairs])

@@ -1,0 +1,84 @@
+import jax
+import jax.numpy as jnp
+import pytest
+import torch
+from jax_cases import check_round_trip, to_jax, to_torch
+from moe import moe_reference as reference
+
+import fusewright.jax as fj
+
+
+def test_round_trip_and_gradients(platform):
+    text = check_round_trip((128, 5, 128, 3), dtype=torch.bfloat16, align_size=8, block_size=100)
+    assert "fusewright_dispatch" in text and "fusewright_combine_backward" in text
+
+
+@pytest.mark.parametrize(
+    "where",
+    [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)],
+)
+@pytest.mark.parametrize(
+    ("shape", "align_size", "dtype"),
+    [
+        ((1024, 8, 128, 8), 16, torch.float32),
+        ((4096, 32, 1280, 2), 128, torch.bfloat16),
+        ((4096, 32, 1280, 2), None, torch.float32),
+        pytest.param((4096, 64, 4096, 6), 16, torch.bfloat16, marks=pytest.mark.slow),
+    ],
+)
+def test_the_contracts_shapes(where, shape, align_size, dtype):
+    with jax.default_device(jax.devices(where)[0]):
+        check_round_trip(shape, dtype=dtype, align_size=align_size)
+
+
+@pytest.mark.parametrize("block_size", [32, 4096])
+def test_block_sizes(platform, block_size):
+    mask = reference.random_mask(2 * block_size + 9, 5, 3 * block_size)
+    found = fj.make_row_id_map(to_jax(mask, "int32"), block_size)
+    assert torch.equal(to_torch(found), reference.row_id_map(mask))
+
+
+def test_batches_unused_results_and_too_few_rows(platform):
+    x, mask = torch.randn(12, 8), reference.random_mask(12, 3, 20)
+    out, permuted, _, offsets, counts = fj.token_dispatch(
+        to_jax(x).reshape(3, 4, 8), to_jax(mask).reshape(3, 4, 3), 15
+    )
+    assert permuted is None and offsets is None and counts.tolist() == mask.sum(0).tolist()
+    assert torch.equal(to_torch(out), x[reference.sorted_cells(mask)[0][:15]].double())
+
+
+def test_no_tokens(platform):
+    out, _, row_id_map, _, counts = fj.token_dispatch(jnp.ones((0, 8)), jnp.ones((0, 3), bool), 0)
+    assert fj.token_combine(out, row_id_map).shape == (0, 8) and counts.tolist() == [0, 0, 0]
+
+
+def test_chunks_of_the_contract(platform):
+    def sort(x):
+        return fj.sort_chunks_by_index(x, jnp.array([2, 1, 3]), jnp.array([2, 0, 1]))
+
+    out, pull, row_id_map = jax.vjp(sort, jnp.arange(14.0).reshape(7, 2), has_aux=True)
+    assert row_id_map.dtype == jnp.int32 and row_id_map.tolist() == [3, 4, 5, 0, 1, 2, 6]
+    assert out[:, 0].tolist() == [6, 8, 10, 0, 2, 4, 12]
+    assert pull(out)[0].flatten().tolist() == list(range(14))
+
+
+def test_bad_chunks_are_an_error_of_the_call(cpus):
+    with pytest.raises(Exception, match="sorted indices that name each chunk once"):
+        found = fj.sort_chunks_by_index(
+            jnp.ones((7, 2)), jnp.array([2, 1, 3]), jnp.array([2, 0, 0])
+        )
+        jax.block_until_ready(found)
+
+
+def test_bad_arguments(cpus):
+    x, mask = jnp.ones((4, 8)), jnp.ones((4, 3), bool)
+    for call, message in [
+        (lambda: fj.token_dispatch(x, mask[:3], 4), r"routing_map: expected the shape \[4, exp"),
+        (lambda: fj.token_dispatch(x, mask, 0), "num_out_tokens: expected a positive"),
+        (lambda: fj.token_dispatch(x, mask, 4, x), r"probs: expected the shape \[4, 3\]"),
+        (lambda: fj.token_dispatch(x, mask, 4, align_size=0), "align_size: expected a positive"),
+        (lambda: fj.token_combine(x, x.astype(int)), "row_id_map: expected 2 . experts . 1 col"),
+        (lambda: fj.make_row_id_map(mask, 0), "block_size: expected a positive"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
