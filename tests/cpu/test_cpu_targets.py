@@ -101,6 +101,14 @@ def test_results_beyond_the_cache_are_streamed_at_any_alignment(name, shape):
     assert ("llvm.prefetch" in kernel.source) == (name == "softmax")
 
 
+@pytest.mark.parametrize("dim", [None, 0, 1])
+def test_sums_beyond_the_cache_read_ahead(dim):
+    target, x = CpuBackend(replace(HOST, cache_bytes=1024)), torch.randn(201, 259)
+    plan = compile_graph(graph_of(lambda x: x.sum(dim), [x]), lambda _: target)
+    accuracy.check(lambda x: x.sum(dim), [x], plan(x))
+    assert "llvm.prefetch" in plan.describe([x]).kernels[0].source
+
+
 def test_results_within_the_cache_stay_there():
     (kernel,) = check(STREAMED["softmax"], torch.randn(64, 256))
     assert "!nontemporal" not in kernel.source

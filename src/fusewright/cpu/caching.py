@@ -11,6 +11,7 @@ from fusewright.kernel.sweeps import count_sweeps, streamed_loads
 
 WARMED_ROW_BYTES = 128 << 10
 """Fetching a longer row early pushes this one out of the cache, which only slow sweeps repay."""
+READ_AHEAD_BYTES = 2048
 
 
 def plan_traffic(schedule: Schedule, processor: Processor) -> None:
@@ -23,8 +24,11 @@ def plan_traffic(schedule: Schedule, processor: Processor) -> None:
     for store in part.stores:
         if store.axes == whole and store.buffer not in read and _fills_lines(schedule, store):
             schedule.stream(store.buffer)
-    if part.axes[-1] in schedule.swept and not schedule.partials:
-        _warm_next_row(schedule)
+    if part.sweeps and part.axes[-1] in schedule.swept:
+        if not schedule.partials:
+            _warm_next_row(schedule)
+        if not schedule.warmed:
+            _warm_just_ahead(schedule)
 
 
 def _fills_lines(schedule: Schedule, store: Store) -> bool:
@@ -53,5 +57,13 @@ def _warm_next_row(schedule: Schedule) -> None:
         return
     sweep = min((part.levels[node] for node in costly if part.levels[node]), default=1)
     for load in loads:
-        if (step := stride(load, rows[-1])) is not None and step != 0:
+        # An index that a reduction gives is not known in time, and a loaded one needs its check.
+        if not load.lookups and (step := stride(load, rows[-1])) is not None and step != 0:
             schedule.warm(load, step, min(sweep, last))
+
+
+def _warm_just_ahead(schedule: Schedule) -> None:
+    """A sweep that only reads has room for more requests than the hardware makes by itself."""
+    for load in streamed_loads(schedule.part, schedule.swept):
+        if stride(load, schedule.part.axes[-1]) == 1 and not load.lookups:
+            schedule.warm(load, READ_AHEAD_BYTES // load.dtype.itemsize, 0)
