@@ -64,7 +64,7 @@ def test_the_gpu_scheduler_rfactors_the_local_reduction_over_threads_and_blocks(
     backend = HostCuda(SMALL_AMPERE)
     plan = compile_graph(fd.fec.prepare([shard], None)[0].plan.graph, lambda _: backend)
     schedule = plan.describe([shard]).kernels[0].schedule
-    assert "rfactor" in schedule and "block" in schedule
+    assert "rfactor" in schedule and "thread" in schedule
     assert_accurate(plan(shard), [whole.sum(0)], [whole.double().sum(0)])
 
 

@@ -38,12 +38,14 @@ def aot_compile(
     Dynamo's own `aot_autograd` wrapper is left out: it imports Inductor's debugging tools and
     adds a frame to every call.
     """
-    from torch._dynamo.utils import flatten_graph_inputs
+    from torch._dynamo.utils import counters, flatten_graph_inputs
     from torch._functorch import config
     from torch._functorch.aot_autograd import aot_module_simplified
     from torch._functorch.partitioners import min_cut_rematerialization_partition
 
     def partition(joint: fx.GraphModule, joint_inputs: Any, **options: Any) -> Any:
+        # By this count DDP learns that one of its buckets will have a backward pass to compile.
+        counters["aot_autograd"]["total"] += 1
         before_split(joint)
         halves = min_cut_rematerialization_partition(joint, joint_inputs, **options)
         after_split(*halves)

@@ -28,7 +28,7 @@ from fusewright.nvfuser.translation.driver import Translation, translate_once
 from fusewright.nvfuser.translation.parts import Parts
 from fusewright.nvfuser.translation.translator import Translator
 from fusewright.ops.base import concrete
-from fusewright.passes.sharding import EVERYWHERE, Sharded, Sharding, Streamed
+from fusewright.passes.sharding import EVERYWHERE, Sharded, Sharding, Streamed, Uncut
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,16 @@ class _Marking:
         self.inputs: dict[object, Sharding] = {}
 
     def around(self, t: Translator, tensor: TensorView, translate: Callable[[], Any]) -> Any:
-        return translate()
+        if t.expr.name != "squeeze":
+            return translate()
+        # A mesh axis of one rank ends with the axis that it lay on. A reshape would move it along.
+        operand = t.expr.arguments[0]
+        plain, uncut = t.parts(operand), Uncut(tuple(t.expr.keywords["dims"]))
+        t.values[operand] = tuple(map(uncut, plain))
+        try:
+            return translate()
+        finally:
+            t.values[operand] = plain
 
     def after(self, tensor: TensorView, parts: Parts) -> Parts:
         shape = parts[0].shape

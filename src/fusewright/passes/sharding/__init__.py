@@ -1,6 +1,6 @@
 """Turns a graph over whole tensors into the graph that one rank runs on its parts of them."""
 
-from fusewright.passes.sharding.marks import Sharded, Streamed
+from fusewright.passes.sharding.marks import Sharded, Streamed, Uncut
 from fusewright.passes.sharding.mesh import EVERYWHERE, Cut, Mesh, Sharding
 from fusewright.passes.sharding.partition import Partition, partition
 
@@ -12,5 +12,6 @@ __all__ = [
     "Sharded",
     "Sharding",
     "Streamed",
+    "Uncut",
     "partition",
 ]

@@ -56,6 +56,17 @@ class Sharded(Mark):
 
 
 @dataclass(frozen=True)
+class Uncut(Mark):
+    """The operand with these dims whole, and otherwise as it is."""
+
+    dims: tuple[int, ...]
+
+    def factors(self, node: Node) -> Factors:
+        others = tuple(None if dim in self.dims else dim for dim in range(node.results[0].rank))
+        return Factors((others,), (others,))
+
+
+@dataclass(frozen=True)
 class Streamed(Mark):
     """Products that run along this cut are to be computed one part of it at a time."""
 
