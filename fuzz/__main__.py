@@ -37,6 +37,7 @@ def main() -> int:
     campaign = Campaign(options.target, options.out, options.shrink_seconds, options.verbose)
     seconds = options.seconds or (60 if options.count is None else math.inf)
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # Spinning threads would starve other jobs.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     with tempfile.TemporaryDirectory() as cache:
         os.environ.setdefault("FUSEWRIGHT_CACHE_DIR", cache)
         try:

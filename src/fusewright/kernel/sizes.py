@@ -63,7 +63,9 @@ class SizeClass:
             return None
         low, high = size.bounds
         name = f"{size.name}_by{factor}"
-        count = symbolic.symbol(name, low if math.isinf(low) else math.ceil(low / factor), high, size.hint // factor)
+        count = symbolic.symbol(
+            name, low if math.isinf(low) else math.ceil(low / factor), high, size.hint // factor
+        )
         self._multiples[count] = (size, factor)
         self._values[count] = self._values[size] // factor
         return count * factor
