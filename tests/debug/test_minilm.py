@@ -1,5 +1,6 @@
 """Pretrained MiniLM through every path. It is downloaded from the Hugging Face hub once."""
 
+import copy
 import linecache
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from consumers import run_python, run_stablehlo
 from planted import FAULTS
 
 import fusewright
+from benchmarks.model_zoo import MODELS
 
 transformers = pytest.importorskip("transformers")
 LENGTHS = (3, 12, 41)
@@ -73,8 +75,10 @@ def test_it_matches_after_save_and_load_in_a_new_process(model, program, tmp_pat
 
 @pytest.mark.gpu
 @torch.no_grad()
-def test_it_matches_on_a_gpu_and_moves_between_devices(model, program, tmp_path):
-    on_gpu = fusewright.trace(pretrained().cuda(), **tokens(7, "cuda"), dynamic=True)
+def test_its_architecture_matches_on_a_gpu_and_moves_between_devices(tmp_path):
+    model, _ = MODELS["minilm"].build("cpu", torch.float32)
+    program = fusewright.trace(model, **tokens(7), dynamic=True)
+    on_gpu = fusewright.trace(copy.deepcopy(model).cuda(), **tokens(7, "cuda"), dynamic=True)
     on_gpu.save(tmp_path / "gpu")
     program.save(tmp_path / "cpu")
     to_gpu, to_cpu = (

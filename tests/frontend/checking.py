@@ -1,11 +1,18 @@
 """Compares a compiled function with eager: values, strides, aliasing and updates of inputs."""
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from benchmarks.accuracy import assert_accurate, float64_reference
 from fusewright.debug.explain import Report
 from fusewright.frontend.explain import reporting
+
+slow_on_the_cpu = pytest.mark.parametrize(
+    "device",
+    [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)],
+    indirect=True,
+)
 
 
 def copies(inputs, device=None):

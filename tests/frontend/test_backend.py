@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from frontend.checking import check, check_gradients, compiled, normal
+from frontend.checking import check, check_gradients, compiled, normal, slow_on_the_cpu
 
 import fusewright
 from benchmarks.workloads import WORKLOADS
@@ -25,6 +25,28 @@ def test_importing_the_package_loads_no_back_end():
     )
     result = run_python("-c", loaded)
     assert (result.returncode, result.stdout.strip()) == (0, "")
+
+
+COUNTS_COMPILES = """
+import sys, torch
+from fusewright.native import cache
+
+compiles, lookup = [], cache.compiled
+cache.compiled = lambda key, source, build: lookup(
+    key, source, lambda text: compiles.append(text) or build(text)
+)
+x = torch.randn(8, 64, device=sys.argv[1], requires_grad=True)
+torch.compile(lambda x: (x.softmax(1) @ x.t()).sin().sum(), backend="fusewright")(x).backward()
+print(len(compiles))
+"""
+
+
+@slow_on_the_cpu
+def test_a_warm_disk_cache_leaves_nothing_to_compile(device, monkeypatch, tmp_path):
+    monkeypatch.setenv("FUSEWRIGHT_CACHE_DIR", str(tmp_path))
+    cold, warm = (run_python("-c", COUNTS_COMPILES, str(device)) for _ in range(2))
+    assert (cold.returncode, warm.returncode) == (0, 0), cold.stderr + warm.stderr
+    assert int(cold.stdout) > int(warm.stdout) == 0
 
 
 def test_every_public_name_exists():

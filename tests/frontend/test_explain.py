@@ -19,7 +19,7 @@ def test_the_report_lists_kernels_library_calls_and_fallbacks(device):
     assert {"mul", "reduce"} <= set(kernel.ops)
     assert kernel.bytes_moved == 2 * x.nbytes
     assert kernel.schedule
-    assert ("__global__" if device.type == "cuda" else "define") in kernel.source
+    assert ("KERNEL(" if device.type == "cuda" else "define") in kernel.source
     assert product.op == "matmul"
     assert (fallback.op, fallback.reason) == ("aten.i0.default", "the op has no lowering")
     line = inspect.getsourcelines(program)[1] + 1

@@ -1,13 +1,15 @@
 """Hugging Face models in small configurations, with random weights and no dropout."""
 
 import copy
+import functools
 
 import pytest
 import torch
 import transformers
-from frontend.checking import compiled, normal
+from frontend.checking import compiled, normal, slow_on_the_cpu
 from torch._dynamo.utils import counters
 
+from benchmarks.model_zoo import MODELS
 from fusewright.frontend.backend import compile_module
 from fusewright.frontend.settings import Settings
 
@@ -88,17 +90,7 @@ def assert_near(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("name", "dynamic"),
-    [
-        pytest.param(
-            name, dynamic, marks=[pytest.mark.slow] * (dynamic or name not in IN_EVERY_RUN)
-        )
-        for name in CONFIGS
-        for dynamic in (False, True)
-    ],
-)
-def test_outputs_and_gradients(name, dynamic, device):
+def check_outputs_and_gradients(name, device, dynamic=False):
     theirs = build(name, device).train()
     mine = copy.deepcopy(theirs)
     ours, report = compiled(mine, dynamic=dynamic)
@@ -111,6 +103,35 @@ def test_outputs_and_gradients(name, dynamic, device):
     assert_near(dict(mine.named_buffers()), dict(theirs.named_buffers()))
     assert 0 < forward_kernels < len(report.kernels)
     assert {call.op for call in report.fallbacks} == set(FALLBACKS.get(name, ()))
+
+
+@pytest.mark.parametrize("name", IN_EVERY_RUN)
+def test_outputs_and_gradients(name, device):
+    check_outputs_and_gradients(name, device)
+
+
+@slow_on_the_cpu
+@pytest.mark.parametrize("name", [name for name in CONFIGS if name not in IN_EVERY_RUN])
+def test_more_architectures(name, device):
+    check_outputs_and_gradients(name, device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CONFIGS)
+def test_symbolic_sizes(name, device):
+    check_outputs_and_gradients(name, device, dynamic=True)
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_bert_base_in_bfloat16():
+    model, tokens = MODELS["bert"].build("cuda", torch.bfloat16)
+    ours, report = compiled(model)
+    actual, eager = ours(tokens).last_hidden_state, model(tokens).last_hidden_state
+    exact = model.float()(tokens).last_hidden_state
+    assert (actual - exact).abs().max() <= 1.5 * (eager - exact).abs().max()
+    assert not report.fallbacks
+    assert 0 < len(report.kernels) <= 3 * model.config.num_hidden_layers + 4, report
 
 
 def test_an_encoder_layer_takes_three_kernels(device):
@@ -127,7 +148,7 @@ def test_an_encoder_layer_takes_three_kernels(device):
     assert 0 < counts[1] - counts[0] <= 3
 
 
-@pytest.mark.slow
+@slow_on_the_cpu
 def test_every_length_needs_one_graph_and_few_variants(device):
     model = build("BertForMaskedLM", device, attn_implementation="eager").bert.eval()
     plans = set()
@@ -150,11 +171,15 @@ def test_every_length_needs_one_graph_and_few_variants(device):
     assert 0 < max(variants) <= 12
 
 
-@pytest.mark.slow
+@slow_on_the_cpu
+@pytest.mark.parametrize(
+    "name", ["GPT2LMHeadModel", pytest.param("LlamaForCausalLM", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_generation(cache, device):
-    model = build("LlamaForCausalLM", device).eval()
-    prompt = batch("Llama", device)["input_ids"][:1]
+def test_generation(name, cache, device):
+    # Small weights would have it repeat one token, whatever the cache held.
+    model = build(name, device, initializer_range=0.5).eval()
+    prompt = batch(name, device)["input_ids"][:1]
     options = {
         "max_new_tokens": 8,
         "do_sample": False,
@@ -162,7 +187,44 @@ def test_generation(cache, device):
         "disable_compile": True,
     }
     expected = model.generate(prompt, **options)
-    model.forward, report = compiled(model.forward, dynamic=None)
+    ours, report = compiled(model.forward, dynamic=None)
+    model.forward = functools.wraps(model.forward)(lambda *args, **kwargs: ours(*args, **kwargs))
     assert torch.equal(model.generate(prompt, **options), expected)
+    assert len(expected[0, -8:].unique()) > 2
     assert report.kernels
     assert not report.fallbacks
+
+
+@slow_on_the_cpu
+def test_hugging_faces_compile_config(device, caplog):
+    torch._dynamo.reset()
+    model = build("GPT2LMHeadModel", device, initializer_range=0.5).eval()
+    prompt = batch("GPT2", device)["input_ids"][:1]
+    generate = functools.partial(model.generate, prompt, max_new_tokens=8, do_sample=False)
+    config = transformers.CompileConfig(backend="fusewright")
+    config._compile_all_devices = True  # By default it compiles on accelerators only.
+    with caplog.at_level("INFO", "fusewright"):
+        actual = generate(cache_implementation="static", compile_config=config)
+    assert torch.equal(actual, generate())
+    assert "compiled" in caplog.text
+    assert "without CUDA graphs" not in caplog.text
+
+
+@slow_on_the_cpu
+def test_training_follows_eagers_losses(device):
+    def losses(module, forward):
+        optimiser, curve = torch.optim.AdamW(module.parameters(), lr=3e-3), []
+        for _ in range(30):
+            loss = forward(**batch("GPT2", device), use_cache=False).loss
+            loss.backward()
+            optimiser.step()
+            optimiser.zero_grad()
+            curve.append(loss.item())
+        return curve
+
+    theirs, mine = (build("GPT2LMHeadModel", device).train() for _ in range(2))
+    ours, report = compiled(mine)
+    expected = losses(theirs, theirs)
+    assert losses(mine, ours) == pytest.approx(expected, abs=2e-3)
+    assert expected[-1] < expected[0] / 2
+    assert report.kernels

@@ -23,7 +23,10 @@ TEXT = (
 @pytest.fixture
 def model(device):
     torch._dynamo.reset()
-    model = transformers.AutoModelForCausalLM.from_pretrained(GPT2)
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(GPT2)
+    except OSError as error:
+        pytest.skip(f"{GPT2} cannot be downloaded: {error}")
     model.loss_type = "ForCausalLM"  # Unset, it logs a warning, which breaks the graph.
     return model.to(device).eval()
 
@@ -50,16 +53,6 @@ def test_greedy_text_is_eagers(cache, model, tokens):
     assert torch.equal(generate(model, tokens, **options), expected)
     assert report.kernels
     assert not report.fallbacks
-
-
-def test_hugging_faces_compile_config(model, tokens, caplog):
-    config = transformers.CompileConfig(backend="fusewright")
-    config._compile_all_devices = True  # By default it compiles on accelerators only.
-    with caplog.at_level("INFO", "fusewright"):
-        actual = generate(model, tokens, cache_implementation="static", compile_config=config)
-    assert torch.equal(actual, generate(model, tokens))
-    assert "compiled" in caplog.text
-    assert "without CUDA graphs" not in caplog.text
 
 
 def test_fine_tuning_follows_eagers_losses(model, tokens):

@@ -178,7 +178,7 @@ def test_a_backward_pass_ignores_autocast_that_its_forward_pass_did_not_see(devi
 def test_checkpointing(device):
     def block(x, weight):
         heads = (x @ weight).view(1, 2, 6, 8)
-        return F.scaled_dot_product_attention(heads, heads, heads).sin().view(6, 16)
+        return F.scaled_dot_product_attention(heads, heads, heads).sin().reshape(6, 16)
 
     def network(x, weight):
         return checkpoint(
