@@ -1,6 +1,7 @@
 """Lightning Thunder 0.2.6 with fusewright in nvFuser's place. It needs PyTorch 2.11 and a GPU."""
 
 import copy
+import importlib.util
 
 import pytest
 import torch
@@ -22,8 +23,12 @@ def gpu():
 
 @pytest.fixture
 def thunder():
+    if importlib.util.find_spec("thunder") is None:  # A Thunder that cannot start is a failure.
+        pytest.skip("needs lightning-thunder")
     nvfuser.install()
-    return pytest.importorskip("thunder")
+    module = importlib.import_module("thunder")
+    assert module.nvfuser_executor is not None, "Thunder did not take fusewright for nvFuser"
+    return module
 
 
 def jit(thunder, function, **options):
@@ -31,10 +36,13 @@ def jit(thunder, function, **options):
     return thunder.jit(function, executors=[thunder.nvfuser_executor], **options)
 
 
-def assert_ran_through_us(trace):
+def assert_ran_through_us(trace, *ops):
+    """Each of the trace's nvFuser regions was executed here, and `ops` were among their work."""
     regions = [x for name, x in trace.python_ctx().items() if name.startswith("nvFusion")]
     assert regions, "Thunder gave nvFuser nothing to do"
     assert all(isinstance(x.last_used.fec, nvfuser.FusionExecutorCache) for x in regions)
+    printed = "".join(repr(x.last_used) for x in regions)
+    assert [op for op in ops if f"fd.ops.{op}(" not in printed] == []
 
 
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
@@ -86,8 +94,13 @@ def test_a_transformer_block_forward_and_backward(thunder, gpu, dtype, options):
         output_and_gradients(model, model, tokens),
         output_and_gradients(exact, exact, tokens),
     )
-    assert_ran_through_us(thunder.last_traces(jitted)[-1])
-    assert_ran_through_us(thunder.last_backward_traces(jitted)[-1])
+    forward, backward = ["index_select", "welford", "erf", "take_along_axis"], ["sum", "exp"]
+    if options.get("nv_enable_linear"):
+        forward, backward = [*forward, "linear"], [*backward, "matmul"]
+    if options.get("nv_enable_sdpa"):
+        forward, backward = [*forward, "sdpfa_fwd"], [*backward, "sdpfa_bwd"]
+    assert_ran_through_us(thunder.last_traces(jitted)[-1], *forward)
+    assert_ran_through_us(thunder.last_backward_traces(jitted)[-1], *backward)
 
 
 def test_dropout_and_updates_in_place(thunder, gpu):
@@ -101,4 +114,4 @@ def test_dropout_and_updates_in_place(thunder, gpu):
     dropped = jitted(total, x.requires_grad_())
     assert total.equal(dropped) and 0.24 < dropped.eq(0).float().mean() < 0.26
     torch.testing.assert_close(torch.autograd.grad(dropped.sum(), x)[0], dropped)
-    assert_ran_through_us(thunder.last_traces(jitted)[-1])
+    assert_ran_through_us(thunder.last_traces(jitted)[-1], "uniform")
