@@ -63,4 +63,5 @@ def address_of(function: Any) -> int:
 @cache
 def _engine() -> Any:
     target_machine(level=1)
-    return llvm.create_lljit_compiler()
+    # The default linker maps each section apart, and aborts if two are more than 2 GiB away.
+    return llvm.create_lljit_compiler(use_jit_link=True)
