@@ -200,9 +200,11 @@ def test_indexing(device, dtype, index_dtype):
 def test_embedding_renormalises_rows_and_leaves_the_weight(device, order):
     ids, weight = sample([3, 4], torch.int64, 0, 5), sample([6, 8], low=-1, high=1)
     weight[0] *= 0.01
+    # PyTorch's CUDA kernel takes no magnitudes for orders other than 1 and 2, so the CPU's judges.
+    expected = F.embedding(ids, weight.clone(), -1, 0.9, order)
     check(
         lambda ops, ids, weight, limit: ops.embedding_fwd(ids, weight, -1, limit, order),
-        lambda ids, weight, limit: F.embedding(ids, weight.clone(), -1, limit, order),
+        lambda *_: expected,
         [ids, weight, 0.9],
         device,
     )
