@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, fx
 
 from fusewright import ops
-from fusewright.aten import sizes, torch_private
+from fusewright.aten import sizes
 from fusewright.errors import InputError
 from fusewright.ir.graph import HOST, Node, TensorType, Value
 from fusewright.ir.layout import Shape
 from fusewright.ir.symbolic import Int, Symbol, symbols
 from fusewright.ops.binding import bindings
 from fusewright.ops.boundary import SIZE
+from fusewright.torch_private import shapes
 
 KEY_LIMIT = 2**63 - 1
 """`randint(KEY_LIMIT, ())` draws the key of one random op."""
@@ -77,7 +78,7 @@ class Builder:
         return bool(found)
 
     def name_host_number(self, example: torch.SymFloat | torch.SymBool, value: Value) -> None:
-        self._host_numbers.setdefault(torch_private.expression_of(example), value)
+        self._host_numbers.setdefault(shapes.expression_of(example), value)
 
     def evaluate_foreign_sizes(self) -> None:
         """Have Python compute each size outside our algebra whose parameters are now known."""

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fusewright.aten import storage, torch_private, tracing_private
+from fusewright import torch_private
+from fusewright.aten import storage
 from fusewright.aten.decompositions import decompositions
 from fusewright.aten.gradients import DIFFERENTIATED, REFUSAL
 from fusewright.aten.recorder import BARRIER, DETACHED, WHOLE_LINEAR, annotate_new_nodes
 from fusewright.aten.sources import name_of, source_of
-from fusewright.aten.tracing_private import Fakes
 from fusewright.errors import TraceError
-from fusewright.torch_private import parameters_of
+from fusewright.torch_private import tracing
+from fusewright.torch_private.tracing import Fakes
 
 aten = torch.ops.aten
 
@@ -31,7 +32,7 @@ _ATTENTION = {
 
 def writes(node: fx.Node) -> bool:
     target = node.target
-    return isinstance(target, torch_private.OpOverload) and torch_private.writes_arguments(target)
+    return torch_private.is_operator(target) and torch_private.writes_arguments(target)
 
 
 def functional(module: fx.GraphModule, fakes: Fakes) -> fx.GraphModule:
@@ -79,7 +80,7 @@ class _Again(fx.Interpreter):
         result = super().run_node(n)
         self._fakes.keep_symbols(n, result)
         meta = {key: n.meta.get(key) for key in ("stack_trace", BARRIER)}
-        annotate_new_nodes(tracing_private.graph_being_recorded(), meta)
+        annotate_new_nodes(tracing.graph_being_recorded(), meta)
         return result
 
 
@@ -103,10 +104,7 @@ def _mark_unseen_writes(graph: fx.Graph) -> None:
 
 def _make_portable(node: fx.Node) -> None:
     """Turn a device's own attention operator back into the one that runs on any."""
-    parameters = parameters_of(node.target)
-    given: dict[str, Any] = (
-        parameters | dict(zip(parameters, node.args, strict=False)) | dict(node.kwargs)
-    )
+    given = torch_private.arguments_by_name(node.target, node.args, node.kwargs)
     mask = given.get(_ATTENTION[name_of(node)] or "")
     q, k = (given[name].meta["val"] for name in ("query", "key"))
     users = [user for user in node.users if user.users]

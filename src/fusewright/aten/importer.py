@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fusewright import ops
-from fusewright.aten import library, storage, torch_private
+from fusewright import ops, torch_private
+from fusewright.aten import library, storage
 from fusewright.aten.builder import Builder
 from fusewright.aten.calls import call_pytorch, laid_out
 from fusewright.aten.gradients import with_pytorch_gradient

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusewright.aten import storage, torch_private
+from fusewright import torch_private
+from fusewright.aten import storage
 from fusewright.aten.sources import name_of
 
 LIBRARY_FAMILIES: dict[str, tuple[str, ...]] = {
@@ -57,10 +58,7 @@ CHECKED_WHILE_TRACING = frozenset(
 def belongs_in_library(node: fx.Node) -> bool:
     """Whether PyTorch is the right place for the op, so that running it there is no fallback."""
     target = node.target
-    if not isinstance(target, torch_private.OpOverload) or target.namespace not in (
-        "aten",
-        "prims",
-    ):
+    if not torch_private.is_operator(target) or target.namespace not in ("aten", "prims"):
         return True
     return str(target).split(".")[1] in _LIBRARY_OPS
 
@@ -68,7 +66,7 @@ def belongs_in_library(node: fx.Node) -> bool:
 def sees_storage(node: fx.Node) -> bool:
     """Whether the op can tell where in their memory its operands lie."""
     name = name_of(node)
-    if isinstance(node.target, torch_private.OpOverload) and name.startswith(("aten.", "prims.")):
+    if torch_private.is_operator(node.target) and name.startswith(("aten.", "prims.")):
         return torch_private.writes_arguments(node.target) or any(
             part in name for part in _BY_OFFSET
         )
@@ -77,8 +75,10 @@ def sees_storage(node: fx.Node) -> bool:
 
 def draws_random_numbers(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """Attention is tagged as random, but is so only with dropout."""
-    is_tagged = torch.Tag.nondeterministic_seeded in operator.tags
-    return is_tagged and torch_private.argument_named(operator, "dropout_p", args, kwargs) != 0
+    return (
+        torch.Tag.nondeterministic_seeded in operator.tags
+        and torch_private.arguments_by_name(operator, args, kwargs).get("dropout_p") != 0
+    )
 
 
 def _communicates(node: fx.Node) -> bool:
@@ -88,7 +88,7 @@ def _communicates(node: fx.Node) -> bool:
 def has_effects(node: fx.Node) -> bool:
     """Whether the call must run once and in order, whatever becomes of its results."""
     target = node.target
-    if not isinstance(target, torch_private.OpOverload):
+    if not torch_private.is_operator(target):
         return torch_private.is_higher_order(target)
     return (
         node.meta.get("val") is None

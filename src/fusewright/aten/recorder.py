@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-from fusewright.aten import tracing_private
-from fusewright.aten.tracing_private import Fakes
 from fusewright.errors import TraceError
 from fusewright.ir.graph import Source
+from fusewright.torch_private import tracing
+from fusewright.torch_private.tracing import Fakes
 
 BARRIER = "fusewright_barrier"
 """In a node's `meta`: None if autograd records it, `DETACHED` if not, or else why we cannot."""
@@ -61,15 +61,15 @@ class Recorder(TorchFunctionMode):
         self.stand_ins: dict[int, Tensor] = {}
         self.reads_layout = False
         self._fakes = fakes
-        self._graph = tracing_private.graph_being_recorded()
+        self._graph = tracing.graph_being_recorded()
 
     def stand_in(self, x: Tensor) -> Tensor:
         """PyTorch would let a real tensor's present value into the trace, so it never sees one."""
-        if tracing_private.is_fake(x):
+        if tracing.is_fake(x):
             return x
         if id(x) not in self.stand_ins:
             fake = self.stand_ins[id(x)] = self._fakes.like(x)
-            tracing_private.add_input(fake, f"captured{len(self.captured)}")
+            tracing.add_input(fake, f"captured{len(self.captured)}")
             self.captured.append(x)
         return self.stand_ins[id(x)]
 
@@ -99,11 +99,11 @@ class Recorder(TorchFunctionMode):
         if subject == "data":
             func, subject = Tensor.detach, "detach"
         self.reads_layout |= subject in _READS_LAYOUT
-        args, kwargs = tracing_private.map_tensors(self.stand_in, (tuple(args), dict(kwargs or {})))
+        args, kwargs = tracing.map_tensors(self.stand_in, (tuple(args), dict(kwargs or {})))
         barrier = DETACHED if subject in ("detach", "detach_") else _barrier()
         try:
             result = (_linear if func is F.linear else func)(*args, **kwargs)
-        except tracing_private.DEPENDS_ON_DATA as error:
+        except tracing.DEPENDS_ON_DATA as error:
             raise depends_on_data(at) from error
         stack_trace = f'File "{at.file}", line {at.line}'
         annotate_new_nodes(self._graph, {"stack_trace": stack_trace, BARRIER: barrier})

@@ -11,11 +11,11 @@ from typing import Any
 import sympy
 import torch
 
-from fusewright.aten import torch_private
-from fusewright.aten.torch_private import size_functions
 from fusewright.ir import symbolic
 from fusewright.ir.layout import Shape
 from fusewright.ir.symbolic import Int, Symbol
+from fusewright.torch_private import shapes
+from fusewright.torch_private.shapes import size_functions
 
 _FROM_DATA = "u"
 """Starts the name of each symbol whose value is not known until a library call has run."""
@@ -57,8 +57,8 @@ class Sizes:
     def of(self, size: int | torch.SymInt) -> Int:
         if not isinstance(size, torch.SymInt):
             return size
-        self._environment = torch_private.environment_of(size)
-        return self.convert(torch_private.expression_of(size))
+        self._environment = shapes.environment_of(size)
+        return self.convert(shapes.expression_of(size))
 
     def shape(self, sizes: Iterable[int | torch.SymInt]) -> Shape:
         return tuple(map(self.of, sizes))
@@ -87,11 +87,11 @@ class Sizes:
         return reduce(combine, map(self.convert, expression.args))
 
     def _symbol(self, symbol: sympy.Symbol) -> Int:
-        low, high = torch_private.symbol_range(self._environment, symbol)
-        hint = torch_private.symbol_hint(self._environment, symbol)
+        low, high = shapes.symbol_range(self._environment, symbol)
+        hint = shapes.symbol_hint(self._environment, symbol)
         if hint is None:
             return self.fresh(low, high)
-        multiples = torch_private.known_multiples(self._environment)
+        multiples = shapes.known_multiples(self._environment)
         factor = math.lcm(*(int(k) for x, k in multiples if x == symbol and k.is_Integer))
         if factor > 1:
             low = low if math.isinf(low) else -(-low // factor)
@@ -99,9 +99,7 @@ class Sizes:
         return self.fresh(low, high, hint // factor) * factor
 
     def _foreign(self, expression: Any) -> Symbol:
-        hints = {
-            s: torch_private.symbol_hint(self._environment, s) for s in expression.free_symbols
-        }
+        hints = {s: shapes.symbol_hint(self._environment, s) for s in expression.free_symbols}
         hint = None if None in hints.values() else int(expression.subs(hints))
         symbol = self.fresh(0 if expression.is_nonnegative else -math.inf, math.inf, hint)
         self.foreign[symbol] = expression
@@ -132,7 +130,7 @@ def _combination(expression: Any) -> Callable[[Int, Int], Int] | None:
 def formula(expression: Any) -> tuple[Formula, list[Any]]:
     """A function that evaluates `expression`, and the SymPy symbols that are its parameters."""
     parameters = sorted(expression.free_symbols, key=str)
-    return Formula(tuple(map(str, parameters)), torch_private.python_source(expression)), parameters
+    return Formula(tuple(map(str, parameters)), shapes.python_source(expression)), parameters
 
 
 def traced_value(size: Int) -> int | None:

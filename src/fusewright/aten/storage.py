@@ -6,7 +6,7 @@ import operator
 
 from torch import fx
 
-from fusewright.aten import torch_private
+from fusewright import torch_private
 from fusewright.aten.sources import name_of
 
 _UNDECLARED_VIEWS = frozenset(
@@ -25,7 +25,7 @@ def viewed(node: fx.Node) -> fx.Node | None:
         return None
     if node.target is operator.getitem:
         return viewed(node.args[0])
-    if isinstance(node.target, torch_private.OpOverload) and (
+    if torch_private.is_operator(node.target) and (
         torch_private.returns_alias(node.target) or name_of(node) in _UNDECLARED_VIEWS
     ):
         return node.args[0]

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusewright.aten import recomputation, torch_private
+from fusewright import torch_private
+from fusewright.aten import recomputation
 from fusewright.aten.decompositions import decompositions, shorten_cross_entropy
 from fusewright.frontend.compiled import Boxed, CompiledGraph, Observer
 from fusewright.frontend.settings import Settings, settings_for
+from fusewright.torch_private import dynamo
 
 logger = logging.getLogger("fusewright")
 
@@ -36,28 +38,28 @@ def compile_module(
     name: str | None = None,
 ) -> Callable[..., Any]:
     """`observer` is shown each plan and its arguments before it runs."""
-    name = name or torch_private.frame_name()
-    if reason := torch_private.recompile_reason():
+    name = name or dynamo.frame_name()
+    if reason := dynamo.recompile_reason():
         logger.info("compiling %s again: %s", name, reason)
     training = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
     has_modes = training or torch_private.is_autocast_on()
     unwrapped: list[Callable[..., Any]] = []
 
     def inference(graph: fx.GraphModule, arguments: Sequence[Any]) -> Boxed:
-        facts = torch_private.forward_facts()
+        facts = dynamo.forward_facts()
         compiled = CompiledGraph(graph, name, settings, observer, facts.static_inputs)
         as_given = len(arguments) == len(inputs) and all(map(_is_plain, inputs))
         if as_given and not has_modes and not facts.needs_wrapper:
             unwrapped.append(compiled.as_function())
-        return torch_private.boxed(compiled.as_boxed())
+        return dynamo.boxed(compiled.as_boxed())
 
     def forward(graph: fx.GraphModule, _: Sequence[Any]) -> Boxed:
-        facts = torch_private.forward_facts()
+        facts = dynamo.forward_facts()
         label = f"the forward pass of {name}"
         compiled = CompiledGraph(
             graph, label, settings, observer, facts.static_inputs, facts.returned
         )
-        return torch_private.boxed(compiled.as_boxed())
+        return dynamo.boxed(compiled.as_boxed())
 
     def backward(graph: fx.GraphModule, _: Sequence[Any]) -> Boxed:
         placeholders = graph.graph.find_nodes(op="placeholder")
@@ -72,9 +74,9 @@ def compile_module(
             with torch_private.without_autocast():
                 return run(arguments)
 
-        return torch_private.boxed(torch.compiler.disable(shielded))
+        return dynamo.boxed(torch.compiler.disable(shielded))
 
-    wrapped = torch_private.aot_compile(
+    wrapped = dynamo.aot_compile(
         module,
         inputs,
         inference=inference,
@@ -93,4 +95,4 @@ def _prepare_joint(joint: fx.GraphModule) -> None:
 
 
 def _is_plain(argument: object) -> bool:
-    return isinstance(argument, int | torch.SymInt) or torch_private.is_plain_tensor(argument)
+    return isinstance(argument, int | torch.SymInt) or dynamo.is_plain_tensor(argument)

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from torch import fx
 
-from fusewright.aten import torch_private
+from fusewright import torch_private
 from fusewright.aten.importer import import_graph
 from fusewright.debug.check import check_if_asked
 from fusewright.debug.subject import Recording

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fusewright.aten import torch_private
+from fusewright import torch_private
 from fusewright.debug.explain import Report
 from fusewright.errors import InputError
 from fusewright.frontend.backend import compile_module
 from fusewright.frontend.program import Program, subject_of
 from fusewright.frontend.settings import Settings
+from fusewright.torch_private import dynamo
 
 
 def explain(function: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Report:
@@ -33,7 +34,7 @@ def explain(function: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> R
         return report
     tensors = [x for x in torch_private.leaves((inputs, keywords)) if isinstance(x, Tensor)]
     tensors += function.buffers() if isinstance(function, nn.Module) else []
-    with torch_private.without_recompile_limit(), _restoring(tensors):
+    with dynamo.without_recompile_limit(), _restoring(tensors):
         reporting(function, report, dynamic=False)(*inputs, **keywords)
     return report
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from fusewright.aten import torch_private
+from fusewright import torch_private
 
 Outputs = list[Any]
 Run = Callable[[list[Any]], Outputs]
@@ -97,11 +97,16 @@ class Recording:
             for i, x in enumerate(outputs)
         ]
         del fixed, outputs  # Only the references that last may be counted.
-        self._own_uses = sum(map(torch_private.storage_users, self._lent))
+        self._own_uses = self._users()
 
     def is_lent(self) -> bool:
         """Whether a backward pass has yet to read what the last replay saved."""
-        return sum(map(torch_private.storage_users, self._lent)) > self._own_uses
+        users = self._users()
+        return bool(self._lent) if users is None else users > (self._own_uses or 0)
+
+    def _users(self) -> int | None:
+        count = torch_private.storage_users
+        return sum(map(count, self._lent)) if count else None
 
     def replay(self, arguments: Sequence[Any]) -> Outputs:
         torch_private.copy_each(self._targets, [_distinct(arguments[i]) for i in self._copied])

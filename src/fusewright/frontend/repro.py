@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fusewright.aten import torch_private
+from fusewright import torch_private
 from fusewright.aten.sizes import Sizes, traced_value
 
 _HEAD = '''\

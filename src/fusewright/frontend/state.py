@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from fusewright.aten import tracing_private
 from fusewright.errors import InputError
 from fusewright.export.bundle import unique_name
+from fusewright.torch_private import tracing
 
 _SETTINGS = (bool, int, float, str, type(None), nn.Module)
 _ABSENT = object()
@@ -74,7 +74,7 @@ class ModuleWatch:
         for path, module in root.named_modules(prefix=prefix):
             if id(module) not in self._seen:
                 self._seen.add(id(module))
-                tables = tracing_private.module_tables(module)
+                tables = tracing.module_tables(module)
                 self._tables += [(table, dict(table), f"{path}." * bool(path)) for table in tables]
 
     def restore(self, fakes: Mapping[int, Tensor]) -> list[str]:
@@ -112,5 +112,5 @@ class ModuleWatch:
 
 def _holds_fake(value: object) -> bool:
     found: list[bool] = []
-    tracing_private.map_tensors(lambda x: found.append(tracing_private.is_fake(x)), value)
+    tracing.map_tensors(lambda x: found.append(tracing.is_fake(x)), value)
     return any(found)

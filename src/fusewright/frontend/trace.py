@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fusewright import ops
-from fusewright.aten import functional, tracing_private
+from fusewright.aten import functional
 from fusewright.aten.assumptions import with_checks
 from fusewright.aten.importer import import_graph
 from fusewright.aten.recorder import Recorder, depends_on_data, user_line
@@ -33,6 +33,7 @@ from fusewright.frontend.state import ModuleWatch, State
 from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ir.rewrite import rewrite
 from fusewright.runtime.guards import is_plain
+from fusewright.torch_private import tracing
 
 _tracing = threading.RLock()
 """`make_fx` patches global functions while it runs."""
@@ -81,7 +82,7 @@ class _Session:
     def __init__(
         self, function: Callable[..., Any], parameters: Sequence[Parameter], positional: int
     ) -> None:
-        self.fakes = tracing_private.Fakes()
+        self.fakes = tracing.Fakes()
         self._function, self._parameters, self._positional = function, parameters, positional
         self._watch = ModuleWatch(getattr(function, "__self__", function))
 
@@ -95,7 +96,7 @@ class _Session:
         try:
             with nn.modules.module.register_module_forward_pre_hook(notice):
                 return self.fakes.record(lambda *leaves: self._call(leaves), inputs)
-        except tracing_private.DEPENDS_ON_DATA as error:
+        except tracing.DEPENDS_ON_DATA as error:
             frame = error.__traceback__
             while frame is not None and frame.tb_next is not None:
                 frame = frame.tb_next

@@ -1,23 +1,14 @@
-"""Every use of PyTorch's private APIs, so that a new release is checked against one file."""
+"""Dynamo and AOTAutograd, as a `torch.compile` backend meets them."""
 
 from __future__ import annotations
 
 import contextlib
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import sympy
 import torch
 from torch import fx
-from torch._ops import HigherOrderOperator, OpOverload
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
-from torch.utils._sympy import functions as size_functions
-from torch.utils._sympy.printers import PythonPrinter
-
-__all__ = ["OpOverload", "size_functions"]
 
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[[list[Any]], Any]]
 
@@ -107,14 +98,6 @@ def forward_facts() -> ForwardFacts:
     return ForwardFacts(returned, frozenset(meta.static_input_indices), bool(needs_wrapper))
 
 
-def is_autocast_on() -> bool:
-    return torch._C._is_any_autocast_enabled()
-
-
-def without_autocast() -> Any:
-    return torch._C._DisableAutocast()
-
-
 def is_plain_tensor(x: object) -> bool:
     """Whether `x` is a tensor that AOTAutograd passes on as it is, unlike a subclass."""
     return type(x) in (torch.Tensor, torch.nn.Parameter, torch._subclasses.FakeTensor)
@@ -147,89 +130,3 @@ def without_recompile_limit() -> contextlib.AbstractContextManager[Any]:
         recompile_limit=2**30, accumulated_recompile_limit=2**30
     )
     return patch
-
-
-def leaves(nested: object) -> list[Any]:
-    return tree_leaves(nested)
-
-
-def storage_users(storage: torch.UntypedStorage) -> int:
-    return int(torch._C._storage_Use_Count(storage._cdata))
-
-
-def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """`copy_` for each pair, in few launches."""
-    if targets:
-        torch._foreach_copy_(targets, sources)
-
-
-@contextlib.contextmanager
-def real_tensors() -> Iterator[None]:
-    """Suspend fake tensors and tracing."""
-    with _disable_current_modes():
-        yield
-
-
-def writes_arguments(operator: OpOverload) -> bool:
-    return operator._schema.is_mutable
-
-
-def argument_named(
-    operator: OpOverload, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Any:
-    """An argument of a call, or its default. None if the op has no such argument."""
-    for position, argument in enumerate(operator._schema.arguments):
-        if argument.name == name:
-            return (
-                args[position] if position < len(args) else kwargs.get(name, argument.default_value)
-            )
-    return None
-
-
-def returns_alias(operator: OpOverload) -> bool:
-    return any(result.alias_info is not None for result in operator._schema.returns)
-
-
-def expression_of(size: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
-    """The SymPy form, with the shape environment's replacements applied."""
-    return size.node.expr
-
-
-def environment_of(size: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
-    return size.node.shape_env
-
-
-def symbol_range(environment: Any, symbol: sympy.Symbol) -> tuple[float, float]:
-    known = environment.var_to_range.get(symbol)
-    if known is None:
-        return -math.inf, math.inf
-    ends = known.lower, known.upper
-    low, high = (int(end) if isinstance(end, sympy.Integer) else None for end in ends)
-    return (
-        -math.inf if low is None or low < -(2**62) else low,
-        math.inf if high is None or high > 2**62 else high,
-    )
-
-
-def symbol_hint(environment: Any, symbol: sympy.Symbol) -> int | None:
-    """The value that the symbol had while tracing, or None if it depends on data."""
-    values = getattr(environment, "backed_var_to_val", None)
-    value = (environment.var_to_val if values is None else values).get(symbol)
-    return int(value) if isinstance(value, int | sympy.Integer) else None
-
-
-def known_multiples(environment: Any) -> Iterator[tuple[Any, Any]]:
-    """Pairs `(value, divisor)` for which a guard says that the remainder is zero."""
-    for remainder in environment.divisible:
-        remainder = environment.replace(remainder)
-        if isinstance(remainder, size_functions.Mod | size_functions.PythonMod):
-            yield remainder.args
-
-
-def python_source(expression: Any) -> str:
-    """Python for a SymPy expression, over its symbols' names, `math` and `torch`."""
-    return str(PythonPrinter().doprint(expression))
-
-
-def is_higher_order(target: object) -> bool:
-    return isinstance(target, HigherOrderOperator)

@@ -1,13 +1,16 @@
-"""The private PyTorch functions that plans call, each with a public fallback."""
+"""Tensors, their memory and their modes. Where PyTorch has a public way, it is the fallback."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import register_pytree_node, tree_leaves
 
 _guards: Any = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
 
@@ -23,6 +26,10 @@ reinterpret: Callable[[Tensor, Sequence[int], Sequence[int], int], Tensor] = get
 
 
 without_autocast: Callable[[], Any] = torch._C._DisableAutocast
+
+
+def is_autocast_on() -> bool:
+    return torch._C._is_any_autocast_enabled()
 
 
 def empty_strided(
@@ -73,20 +80,25 @@ def fake_tensor(tensor: Tensor) -> Tensor:
     return FakeTensorMode().from_tensor(tensor, static_shapes=True)
 
 
-def is_operator(function: object) -> bool:
-    """Whether it is one overload of an operator, such as `torch.ops.aten.add.Tensor`."""
-    return isinstance(function, torch._ops.OpOverload)
+@contextlib.contextmanager
+def real_tensors() -> Iterator[None]:
+    """Suspend fake tensors and tracing."""
+    with _disable_current_modes():
+        yield
 
 
-def parameters_of(operator: Any) -> dict[str, Any]:
-    """An operator's parameters in order, each with its default or None."""
-    return {argument.name: argument.default_value for argument in operator._schema.arguments}
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """`copy_` for each pair, in few launches."""
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def leaves(nested: object) -> list[Any]:
+    return tree_leaves(nested)
 
 
 def register_mapping(kind: type[dict[str, Any]]) -> None:
     """Have PyTorch look inside a subclass of `dict`, as it does inside a `dict`."""
-    from torch.utils._pytree import register_pytree_node
-
     register_pytree_node(
         kind,
         lambda mapping: (list(mapping.values()), list(mapping)),

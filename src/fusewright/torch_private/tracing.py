@@ -1,4 +1,4 @@
-"""The private PyTorch APIs that `trace` uses, so that a new release is checked against one file."""
+"""Recording a function on fake tensors with `make_fx`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import fake_tensor
 from torch.fx.experimental import proxy_tensor, symbolic_shapes
 
-from fusewright.aten.torch_private import real_tensors
+from fusewright.torch_private.tensors import real_tensors
 
 DEPENDS_ON_DATA = (
     symbolic_shapes.GuardOnDataDependentSymNode,
