@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import math
 import os
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -18,7 +19,7 @@ from fuzz.verdicts import TARGETS, Outcome
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m fuzz", description=__doc__)
-    parser.add_argument("--target", "--device", choices=TARGETS, default="cpu")
+    parser.add_argument("--target", choices=TARGETS, default="cpu")
     parser.add_argument("--seed", type=int, default=0, help="of the first program")
     parser.add_argument("--count", type=int, help="of programs, each with the next seed")
     parser.add_argument("--seconds", type=float, help="to start programs for (60 with no --count)")
@@ -33,18 +34,26 @@ def main() -> int:
     if options.jobs < 1:
         parser.error("--jobs must be at least 1")
     if options.replay:
+        if missing := [str(path) for path in options.replay if not path.is_file()]:
+            parser.error(f"no such file: {', '.join(missing)}")
         return _replay(options.replay, options.target)
+    return _fuzz(options)
+
+
+def _fuzz(options: argparse.Namespace) -> int:
     campaign = Campaign(options.target, options.out, options.shrink_seconds, options.verbose)
     seconds = options.seconds or (60 if options.count is None else math.inf)
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # Spinning threads would starve other jobs.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    with tempfile.TemporaryDirectory() as cache:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: campaign.stop())
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
         os.environ.setdefault("FUSEWRIGHT_CACHE_DIR", cache)
         try:
             campaign.run(options.seed, options.count, seconds, options.jobs)
         finally:
-            print(campaign.summary())
-    return int(bool(campaign.failures) or not campaign.outcomes[Outcome.PASSED])
+            print(campaign.tally.summary(), flush=True)
+    return int(bool(campaign.tally.failures) or not campaign.tally.outcomes[Outcome.PASSED])
 
 
 def _replay(paths: list[Path], target: str) -> int:

@@ -2,139 +2,117 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import threading
 import time
-from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from fuzz.generator import generate
-from fuzz.judge import judge
+from fuzz.judge import is_usable, judge
 from fuzz.program import Program
 from fuzz.rehearsal import Unfit
-from fuzz.sandbox import Sandbox
+from fuzz.sandbox import Sandbox, Stopped
 from fuzz.script import script_of
 from fuzz.shrinking import shrink
+from fuzz.tally import Tally
 from fuzz.verdicts import TARGETS, Outcome, Verdict
 
+PATIENCE_SECONDS = 120
+PROGRESS_EVERY = 500
 MAX_SHRUNK_ALIKE = 3
 """Of failures that raise in one place. Wrong results have no place, so all of them are shrunk."""
 
 
-@dataclass
 class Campaign:
-    target: str
-    folder: Path
-    shrink_seconds: float = 30
-    verbose: bool = False
-    patience: float = 120
-    outcomes: Counter[Outcome] = field(default_factory=Counter)
-    features: Counter[str] = field(default_factory=Counter)
-    """Of the programs that passed."""
-    failures: dict[tuple[Outcome, str], list[int]] = field(default_factory=dict)
-    _lock: threading.Lock = field(default_factory=threading.Lock)
+    def __init__(self, target: str, folder: Path, shrink_seconds: float, verbose: bool) -> None:
+        self.tally = Tally(target)
+        self._target = target
+        self._device = TARGETS[target]
+        self._folder = folder
+        self._shrink_seconds = shrink_seconds
+        self._verbose = verbose
+        self._lock = threading.Lock()
+        self._stopped = threading.Event()
 
     def run(self, first_seed: int, count: int | None, seconds: float, jobs: int) -> None:
-        seeds, deadline = itertools.count(first_seed), time.monotonic() + seconds
-        stopped = threading.Event()
-
-        def work() -> None:
-            sandbox = Sandbox(self.patience)
-            try:
-                while time.monotonic() < deadline and not stopped.is_set():
-                    seed = next(seeds)
-                    if count is not None and seed >= first_seed + count:
-                        return
-                    self._try(seed, sandbox, deadline)
-            finally:
-                sandbox.close()
-
+        seeds = itertools.islice(itertools.count(first_seed), count)
+        deadline = time.monotonic() + seconds
         with ThreadPoolExecutor(jobs) as pool:
-            try:
-                for job in [pool.submit(work) for _ in range(jobs)]:
-                    job.result()
-            finally:
-                stopped.set()
+            for job in [pool.submit(self._work, seeds, deadline) for _ in range(jobs)]:
+                job.result()
 
-    def summary(self) -> str:
-        counts = ", ".join(f"{self.outcomes[outcome]} {outcome.value}" for outcome in Outcome)
-        features = ", ".join(f"{count} {name}" for name, count in sorted(self.features.items()))
-        lines = [f"{self.outcomes.total()} programs on {self.target}: {counts}"]
-        lines.append(f"among those that passed: {features}")
-        for (outcome, place), seeds in self.failures.items():
-            lines.append(f"{len(seeds)} {outcome.value} {place}".rstrip() + f": seeds {seeds[:10]}")
-        return "\n".join(lines)
+    def stop(self) -> None:
+        """Programs that are still running are dropped, and not counted."""
+        self._stopped.set()
+
+    def _work(self, seeds: Iterator[int], deadline: float) -> None:
+        sandbox = Sandbox(PATIENCE_SECONDS, self._stopped)
+        try:
+            with contextlib.suppress(Stopped), contextlib.closing(sandbox):
+                for seed in itertools.takewhile(lambda _: time.monotonic() < deadline, seeds):
+                    self._try(seed, sandbox, deadline)
+        except Exception:
+            self.stop()
+            raise
 
     def _try(self, seed: int, sandbox: Sandbox, deadline: float) -> None:
         try:
             program = sandbox.call(generate, seed)
-            script = sandbox.call(script_of, program, TARGETS[self.target])
-        except Exception as fault:  # Only eager has run, so the compiler is not to blame.
-            print(f"seed {seed} could not be drawn: {fault!r}", flush=True)
-            with self._lock:
-                self.outcomes[Outcome.NOT_TRACED] += 1
+            script = sandbox.call(script_of, program, self._device)
+        except (ChildProcessError, TimeoutError) as fault:  # Only eager has run.
+            print(f"seed {seed} could not be drawn: {fault}", flush=True)
             return
         verdict = self._judge(script, sandbox)
         with self._lock:
-            self.outcomes[verdict.outcome] += 1
-            if verdict.outcome is Outcome.PASSED:
-                self.features.update(_features(program))
-            if not verdict.outcome.is_failure:
-                if self.verbose and verdict.outcome is not Outcome.PASSED:
-                    print(
-                        f"seed {seed} {verdict.outcome.value}: {verdict.detail[:160]!r}", flush=True
-                    )
-                return
-            alike = self.failures.setdefault(verdict.signature, [])
-            alike.append(seed)
-            is_new = not verdict.place or len(alike) <= MAX_SHRUNK_ALIKE
+            self.tally.add(seed, program, verdict)
+            self._report(seed, verdict)
+            alike = len(self.tally.failures.get(verdict.signature, ()))
+        if not verdict.outcome.is_failure:
+            return
         self._save(seed, script, verdict)
-
-        def still_fails(candidate: Program) -> bool:
-            try:
-                text = sandbox.call(script_of, candidate, TARGETS[self.target])
-            except (ChildProcessError, TimeoutError, Unfit):
-                return False
-            found = self._judge(text, sandbox)
-            if found.signature == verdict.signature:
-                self._save(seed, text, found)
-            return found.signature == verdict.signature
-
-        print(f"seed {seed} {verdict.outcome.value}: {verdict.detail[:200]}", flush=True)
+        is_new = not verdict.place or alike <= MAX_SHRUNK_ALIKE
         if is_new and verdict.outcome is not Outcome.TIMED_OUT:
-            shrink(program, still_fails, min(self.shrink_seconds, deadline - time.monotonic()))
+            seconds = min(self._shrink_seconds, deadline - time.monotonic())
+            shrink(program, lambda small: self._fails_alike(seed, small, verdict, sandbox), seconds)
+
+    def _report(self, seed: int, verdict: Verdict) -> None:
+        if verdict.outcome.is_failure or (self._verbose and verdict.outcome is not Outcome.PASSED):
+            print(f"seed {seed} {verdict.outcome.value}: {verdict.detail[:200]!r}", flush=True)
+        if self.tally.outcomes.total() % PROGRESS_EVERY == 0:
+            print(f"so far, {self.tally.headline()}", flush=True)
+
+    def _fails_alike(self, seed: int, program: Program, first: Verdict, sandbox: Sandbox) -> bool:
+        """If it does, its script replaces the saved one."""
+        try:
+            script = sandbox.call(script_of, program, self._device)
+        except (ChildProcessError, TimeoutError, Unfit):
+            return False
+        verdict = self._judge(script, sandbox)
+        if verdict.signature != first.signature:
+            return False
+        self._save(seed, script, verdict)
+        return True
 
     def _judge(self, script: str, sandbox: Sandbox) -> Verdict:
         try:
-            verdict = sandbox.call(judge, script, self.target)
+            verdict = sandbox.call(judge, script, self._target)
+            if verdict.outcome is not Outcome.PASSED and not sandbox.call(is_usable, self._device):
+                sandbox.close()
         except ChildProcessError as crash:
             return Verdict(Outcome.CRASHED, str(crash))
         except TimeoutError as hang:
             return Verdict(Outcome.TIMED_OUT, str(hang))
-        except Exception as fault:  # A GPU reports a kernel's fault at some later call.
-            verdict = Verdict(Outcome.RAISED, f"{type(fault).__name__}: {fault}", "while comparing")
-        if "CUDA" in verdict.detail:
-            sandbox.close()  # Its context may be lost for good.
         return verdict
 
     def _save(self, seed: int, script: str, verdict: Verdict) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        path = self.folder / f"{self.target}-{seed}.py"
-        notes = [f"Seed {seed} {verdict.outcome.value} {verdict.place}".rstrip(), verdict.detail]
-        notes.append(
-            f"To judge it again: python -m fuzz --target {self.target} --replay {path.name}"
-        )
-        header = "".join(f"# {line}\n" for line in "\n".join(notes).splitlines())
-        path.write_text(header + script, encoding="utf-8")
-
-
-def _features(program: Program) -> list[str]:
-    has = {
-        "dynamic": program.dynamic,
-        "backward": program.backward,
-        "through torch.compile": program.dynamo,
-        "mutating": any(step.writes for step in program.steps),
-    }
-    return [name for name, present in has.items() if present]
+        self._folder.mkdir(parents=True, exist_ok=True)
+        path = self._folder / f"{self._target}-{seed}.py"
+        notes = [
+            f"Seed {seed} {verdict.outcome.value} {verdict.place}".rstrip(),
+            *verdict.detail.splitlines(),
+            f"To judge it again: python -m fuzz --target {self._target} --replay {path.name}",
+        ]
+        path.write_text("".join(f"# {line}\n" for line in notes) + script, encoding="utf-8")

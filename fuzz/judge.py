@@ -31,9 +31,21 @@ def judge(script: str, target: str) -> Verdict:
     except (RuntimeError, IndexError) as refusal:
         return Verdict(Outcome.NOT_TRACED, f"eager refuses it: {refusal}")
     verdict = _run(case, calls, routes.backends_of(target))
-    if verdict.outcome.is_failure and (own := _run(case, calls, None)).outcome.is_failure:
-        return Verdict(Outcome.NOT_TRACED, own.detail)
+    # On a lost device PyTorch's own graph would fail too, and take the blame.
+    if verdict.outcome.is_failure and is_usable(device):
+        own = _run(case, calls, None)
+        if own.outcome.is_failure:
+            return Verdict(Outcome.NOT_TRACED, own.detail)
     return verdict
+
+
+def is_usable(device: str) -> bool:
+    """After a kernel's fault, every later call of this process on a GPU fails."""
+    try:
+        torch.ones((), device=device).item()
+    except RuntimeError:
+        return False
+    return True
 
 
 @dataclass
@@ -80,22 +92,29 @@ class _Call:
 
 
 def _run(case: ModuleType, calls: Sequence[_Call], backends: routes.Backends | None) -> Verdict:
-    verdict = Verdict(Outcome.PASSED)
     try:
-        if case.DYNAMO:
-            run = routes.through_dynamo(case.results, case.program, case.DYNAMIC, backends)
-        else:
-            run = routes.through_make_fx(
-                lambda *arguments: case.results(case.program, arguments),
-                calls[0].laid_on(calls[0].memories),
-                case.DYNAMIC,
-                backends,
-            )
-        observed = [call.observe(run) for call in calls]
+        run = _compiled(case, calls[0], backends)
+        # A GPU reports a kernel's fault at some later call, so comparing may raise too.
+        return _compare(calls, [call.observe(run) for call in calls])
     except Exception as fault:
         return Verdict(Outcome.RAISED, f"{type(fault).__name__}: {fault}"[:600], _place(fault))
+
+
+def _compiled(case: ModuleType, first: _Call, backends: routes.Backends | None) -> routes.Runner:
+    if case.DYNAMO:
+        return routes.through_dynamo(case.results, case.program, case.DYNAMIC, backends)
+    return routes.through_make_fx(
+        lambda *arguments: case.results(case.program, arguments),
+        first.laid_on(first.memories),
+        case.DYNAMIC,
+        backends,
+    )
+
+
+def _compare(calls: Sequence[_Call], observed: Sequence[list[Tensor]]) -> Verdict:
     if not observed[0]:
         return Verdict(Outcome.NOT_TRACED, "the guards refuse the traced call")
+    verdict = Verdict(Outcome.PASSED)
     for number, (call, actual) in enumerate(zip(calls, observed, strict=True)):
         if shared := _sharing(actual) - _sharing(call.eager):
             return Verdict(Outcome.WRONG, f"results {min(shared)} share memory, unlike eager's")

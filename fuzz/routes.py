@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeAlias
 from unittest import mock
 
 import torch
+import torch._dynamo
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import eval_guards
@@ -53,6 +54,8 @@ def through_dynamo(
     return run
 
 
+# With symbolic sizes, the cache of fake tensors costs more time than it saves.
+@torch._dynamo.config.patch(fake_tensor_cache_enabled=False)
 def through_make_fx(
     function: Function, examples: Sequence[Tensor], dynamic: bool, backends: Backends | None
 ) -> Runner:
