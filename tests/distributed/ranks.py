@@ -8,6 +8,7 @@ import importlib
 import inspect
 import multiprocessing
 import os
+import pickle
 import time
 import traceback
 from datetime import timedelta
@@ -17,12 +18,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
-TIMEOUT = 240
+HAS_GPU = torch.cuda.is_available()
+TIMEOUT = 90 if HAS_GPU else 240
 GRACE = 5
 """How long the other ranks get once one has failed: they may be waiting for it."""
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.tensor.parallel"])
+multiprocessing.set_forkserver_preload(
+    ["torch", "torch._dynamo", "torch.distributed.tensor.parallel"]
+)
 _worlds = {}
 
 
@@ -52,12 +55,14 @@ def _serve(pipe, rank, size, port, backend, timeout):
 
 class World:
     def __init__(self, size, backend="gloo", timeout=TIMEOUT):
+        # A fork cannot use CUDA if one of the preloaded modules has looked for a GPU.
+        context = multiprocessing.get_context("spawn" if HAS_GPU else "forkserver")
         self.store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         self.pipes, self.processes = [], []
         for rank in range(size):
-            ours, theirs = _context.Pipe()
+            ours, theirs = context.Pipe()
             arguments = (theirs, rank, size, self.store.port, backend, timeout)
-            self.processes.append(_context.Process(target=_serve, args=arguments, daemon=True))
+            self.processes.append(context.Process(target=_serve, args=arguments, daemon=True))
             self.processes[-1].start()
             theirs.close()
             self.pipes.append(ours)
@@ -65,7 +70,8 @@ class World:
     def run(self, body, grace=GRACE, **arguments):
         """What went wrong, by rank."""
         for pipe in self.pipes:
-            pipe.send((body.__module__, body.__name__, arguments))
+            # Plain pickling copies tensors, where the pipe's own would share their memory.
+            pipe.send_bytes(pickle.dumps((body.__module__, body.__name__, arguments)))
         running, failures = list(self.pipes), {}
         deadline = time.monotonic() + TIMEOUT
         while running and (ready := wait(running, max(deadline - time.monotonic(), 0))):

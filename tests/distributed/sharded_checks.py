@@ -2,6 +2,7 @@
 
 import torch
 import torch.distributed as dist
+from torch.distributed import device_mesh
 
 from benchmarks.accuracy import assert_accurate, float64_reference
 from fusewright.distributed import record_collectives
@@ -13,6 +14,11 @@ X, Y = ParallelType.mesh_x, ParallelType.mesh_y
 
 def everyone():
     return DeviceMesh(range(dist.get_world_size()))
+
+
+def line(device="cpu"):
+    """PyTorch's mesh of every rank."""
+    return device_mesh.DeviceMesh.from_group(dist.group.WORLD, device)
 
 
 def place(tensor, mesh, dim=None, parallel_type=X):

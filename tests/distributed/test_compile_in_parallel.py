@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from ranks import on_ranks
+from sharded_checks import line
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -30,10 +30,6 @@ class Block(nn.Module):
 
     def forward(self, x):
         return x + self.down(nn.functional.silu(self.up(self.norm(x))))
-
-
-def line(device="cpu"):
-    return DeviceMesh.from_group(dist.group.WORLD, device)
 
 
 def check_training(parallel, whole, batches, own, report):

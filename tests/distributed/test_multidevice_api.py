@@ -7,8 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import World, on_ranks
-from sharded_checks import X, Y, block, everyone, issuing, place
-from torch.distributed.device_mesh import DeviceMesh as TorchMesh
+from sharded_checks import X, Y, block, everyone, issuing, line, place
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
@@ -171,7 +170,7 @@ def check_dtensors(mesh, whole, placements, expected_placements):
 
 @on_ranks(1, 2, 3)
 def test_dtensors(device="cpu"):
-    mesh, rows, copies = TorchMesh.from_group(dist.group.WORLD, device), [Shard(0)], [Replicate()]
+    mesh, rows, copies = line(device), [Shard(0)], [Replicate()]
     whole = torch.randn(12, 6).to(device)
     check_dtensors(mesh, whole, rows, [rows, copies, rows])
     # Blocks of columns are no blocks once flattened, and a DTensor can describe nothing else.
@@ -181,16 +180,18 @@ def test_dtensors(device="cpu"):
 
 @on_ranks(3)
 @pytest.mark.parametrize("rows", [7, 2], ids=["uneven", "empty"])
-def test_dtensors_with_uneven_shards(rows):
-    mesh = init_device_mesh("cpu", (3,))
-    check_dtensors(mesh, torch.randn(rows, 6), [Shard(0)], [[Replicate()]] * 3)
-    state = distribute_tensor(torch.ones(rows, 2), mesh, [Shard(0)])
+def test_dtensors_with_uneven_shards(rows, device="cpu"):
+    mesh, ones = line(device), torch.ones(rows, 2, device=device)
+    check_dtensors(mesh, torch.randn(rows, 6).to(device), [Shard(0)], [[Replicate()]] * 3)
+    state, expected = (
+        distribute_tensor(x, mesh, [Shard(0)], src_data_rank=None) for x in (ones, ones.cumsum(0))
+    )
     with FusionDefinition() as fd:
         x = fd.define_tensor([-1, -1])
         fd.add_output(fd.ops.cumsum(x, 0), alias_input=x)
         annotated_like(fd, [state])
     execute_with_dtensors(fd, [state])
-    assert torch.equal(state.full_tensor(), torch.ones(rows, 2).cumsum(0))
+    assert torch.equal(state.to_local(), expected.to_local())
 
 
 @on_ranks(4)

@@ -2,6 +2,7 @@
 
 import pytest
 import test_compile_in_parallel as compiling
+import test_expert_parallel as experts
 import test_multidevice_api as api
 import test_resharding as resharding
 import test_sharded_reductions as reductions
@@ -25,9 +26,15 @@ ONE_RANK = [
     (compiling.test_dtensor_tensor_parallel, {}),
 ]
 TWO_RANKS = [
+    (api.test_dtensors_with_uneven_shards, {"rows": 7}),
+    (modules.test_redistributing_through_host_memory, {}),
     (resharding.test_within_a_mesh, {}),
     (resharding.test_between_meshes, {}),
+    (resharding.test_dtypes_that_gloo_refuses, {"dtype": torch.float8_e4m3fn}),
     (reductions.test_max_and_min_keep_the_nan_of_any_rank, {"dtype": torch.bfloat16}),
+    (reductions.test_reductions_over_axes_that_are_not_adjacent, {}),
+    (reductions.test_mean_and_variance_take_one_collective_and_do_not_cancel, {}),
+    (reductions.test_a_contracted_axis_adds_the_bias_once, {"dtype": torch.bfloat16}),
     (reductions.test_softmax_and_cross_entropy_over_a_sharded_vocabulary, {}),
     (streams.test_each_chunk_is_reduced_while_the_next_is_multiplied, {}),
 ]
@@ -46,3 +53,7 @@ def test_nccl_with_one_rank(body, arguments):
 @cases(EITHER, TWO_RANKS)
 def test_gloo_with_two_ranks_on_one_gpu(body, arguments):
     run_on(2, body, device="cuda", **arguments)
+
+
+def test_experts_on_two_ranks_on_one_gpu():
+    experts.check_on_ranks(2, "cuda")

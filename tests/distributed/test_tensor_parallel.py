@@ -11,21 +11,17 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_ranks
-from sharded_checks import issuing
+from sharded_checks import block, issuing, line
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from fusewright import InputError, ShardingError
-from fusewright.distributed import ExpertParallel, TensorParallelLinear, parallelize
+from fusewright.distributed import ExpertParallel, TensorParallelLinear, parallelize, placements
 
 ROOT = Path(__file__).parents[2]
 PLAN = {"0": ColwiseParallel(), "2": RowwiseParallel()}
-
-
-def line(device="cpu"):
-    return DeviceMesh.from_group(dist.group.WORLD, device)
 
 
 def mlp(hidden, bias=True):
@@ -101,6 +97,18 @@ def test_layouts_wildcards_and_other_styles_are_as_in_pytorch():
 
 
 @on_ranks(2)
+def test_redistributing_through_host_memory(device="cpu"):
+    """The way of CUDA tensors on Gloo."""
+    mesh, whole = line(device), torch.randn(7, 4).to(device)
+    rows = distribute_tensor(whole, mesh, [Shard(0)], src_data_rank=None).requires_grad_()
+    for wanted, part in ((Replicate(), whole), (Shard(1), block(whole, 1))):
+        moved = placements._redistributed_on_host(rows, [wanted])
+        assert moved.placements == (wanted,) and torch.equal(moved.to_local(), part)
+        (grad,) = torch.autograd.grad(moved.to_local(), rows, part)
+        assert grad.placements == rows.placements and torch.equal(grad.to_local(), block(whole, 0))
+
+
+@on_ranks(2)
 def test_autocast_hooks_and_mistakes():
     whole, x, calls = mlp(12), torch.randn(5, 10), []
     sharded = copy.deepcopy(whole)
@@ -153,7 +161,8 @@ def test_ranks_with_busy_idle_and_no_experts(count, used):
 @on_ranks(2)
 def test_deepseek_matches_the_single_process_layer(device="cpu"):
     deepseek = importlib.import_module("examples.deepseek_v3_tensor_parallel")
-    assert deepseek.check(line(device), torch.device(device), index=1)
+    for index in (0, 1):  # A dense MLP, and routed experts.
+        assert deepseek.check(line(device), torch.device(device), index)
 
 
 @on_ranks(2)
@@ -186,10 +195,9 @@ def torchrun(*arguments):
 
 
 @pytest.mark.slow
-def test_the_example_under_torchrun():
-    assert (
-        torchrun("examples/deepseek_v3_tensor_parallel.py", "--device", "cpu").count("within") == 4
-    )
+def test_the_example_under_torchrun(device):
+    printed = torchrun("examples/deepseek_v3_tensor_parallel.py", "--device", device.type)
+    assert printed.count("within") == 4
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
 from fusewright.distributed.fusions import Layer, LayerRunner, ShardedLinear
-from fusewright.distributed.placements import as_dtensor, distributed, line_of
+from fusewright.distributed.placements import as_dtensor, distributed, line_of, redistributed
 from fusewright.errors import InputError, ShardingError
 
 
@@ -54,14 +54,14 @@ class TensorParallelLinear(nn.Module):
             x = self._from_local(x, layout)
         leading = x.shape[:-1]
         if isinstance(x, DTensor):
-            x = x.redistribute(placements=[taken]).to_local()
+            x = redistributed(x, [taken]).to_local()
         y = self._local(x.reshape(math.prod(leading), x.shape[-1]))
         y = y.view(*leading, y.shape[-1])
         layout = _positive(self.style.output_layouts[0], y.ndim)
         if layout == given and self.style.use_local_output:
             return y
         placed = as_dtensor(y, self.device_mesh, [given], [*leading, self.out_features])
-        placed = placed.redistribute(placements=[layout])
+        placed = redistributed(placed, [layout])
         return placed.to_local() if self.style.use_local_output else placed
 
     def _from_local(self, x: Tensor, layout: Placement) -> DTensor:

@@ -61,6 +61,24 @@ def as_dtensor(
     )
 
 
+def redistributed(x: DTensor, placements: Sequence[Placement]) -> DTensor:
+    if x.placements == tuple(placements):
+        return x
+    if not x.is_cpu and world.is_gloo(x.device_mesh.get_group(0), x.device):
+        return _redistributed_on_host(x, placements)
+    return x.redistribute(placements=placements)
+
+
+def _redistributed_on_host(x: DTensor, placements: Sequence[Placement]) -> DTensor:
+    """DTensor gathers with a collective that Gloo has for host memory alone."""
+    mesh, groups = x.device_mesh, x.device_mesh.get_all_groups()
+    names = tuple(map(str, range(mesh.ndim)))
+    host = DeviceMesh.from_group(groups, "cpu", mesh.mesh, mesh_dim_names=names)
+    on_host = as_dtensor(x.to_local().cpu(), host, x.placements, x.shape)
+    moved = on_host.redistribute(placements=placements).to_local()
+    return as_dtensor(moved.to(x.device), mesh, placements, x.shape)
+
+
 def distributed(
     parameter: Tensor, device_mesh: DeviceMesh, placement: Placement, source: int | None
 ) -> nn.Parameter:

@@ -50,10 +50,6 @@ def local_rank() -> int:
     return int(os.environ.get("LOCAL_RANK", rank()))
 
 
-def local_gpu() -> torch.device:
-    return torch.device("cuda", local_rank() % torch.cuda.device_count())
-
-
 def _world() -> _World:
     """Starts the default group from `torchrun`'s variables, unless the user has started it."""
     global _current
@@ -115,8 +111,7 @@ def group_of(ranks: Sequence[int], device: torch.device) -> Any:
 
 
 def is_gloo(group: Any, device: torch.device) -> bool:
-    backends = str(dist.get_backend(group))
-    return backends == "gloo" or f"{device.type}:gloo" in backends
+    return f"{device.type}:gloo" in dist.get_backend_config(group)
 
 
 def agree(ranks: Sequence[int], program: str) -> None:

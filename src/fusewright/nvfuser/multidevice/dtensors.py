@@ -54,14 +54,14 @@ def execute_with_dtensors(fd: FusionDefinition, in_dtensors: Sequence[Any]) -> l
         except UnevenError:
             whole.add(position)
         wanted = placements.placements_of(sharding)
-        placed = x if x.placements == wanted else x.redistribute(placements=wanted)
+        placed = placements.redistributed(x, wanted)
         arguments[position] = placed.to_local()
         moved += [(x, placed)] if placed is not x and parameter in written else []
     own = executor.for_dtensors(DTensorCall(mesh, frozenset(whole)))
     outputs = own.execute(arguments)
     executor.shardings = own.shardings
     for x, placed in moved:
-        x.to_local().detach().copy_(placed.redistribute(placements=x.placements).to_local())
+        x.to_local().detach().copy_(placements.redistributed(placed, x.placements).to_local())
     return [
         placements.wrapped(local, device_mesh, held if held.mesh else Sharding.replicated(mesh))
         for local, held in zip(outputs, own.shardings, strict=True)

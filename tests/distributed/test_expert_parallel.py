@@ -1,11 +1,9 @@
 """The expert-parallel layer against Hugging Face's block, which sees every rank's tokens."""
 
-import datetime
-
 import pytest
 import torch
 import torch.distributed as dist
-import torch.multiprocessing as mp
+from ranks import run_on
 
 from fusewright import moe
 
@@ -17,6 +15,7 @@ def hugging_face_case(counts, bias_of_first_group=0.0):
     """The state, the tokens of each rank, and what each rank's results must add up to."""
     from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek
 
+    torch.manual_seed(0)
     config = deepseek.DeepseekV3Config(
         hidden_size=HIDDEN,
         moe_intermediate_size=INTERMEDIATE,
@@ -59,44 +58,32 @@ def check_rank(case, rank=0, ranks=1, device="cpu"):
         torch.testing.assert_close(parameter.grad, wanted)
 
 
-def run_rank(rank, ranks, folder, device):
-    torch.set_num_threads(1)
-    dist.init_process_group(
-        "gloo",
-        init_method=f"file://{folder}/store",
-        rank=rank,
-        world_size=ranks,
-        timeout=datetime.timedelta(minutes=10),
-    )
-    for case in torch.load(f"{folder}/cases"):
-        check_rank(case, rank, ranks, device)
+def check_every_rank(cases, device):
+    ranks = dist.get_world_size()
+    for case in cases:
+        check_rank(case, dist.get_rank(), ranks, device)
     with pytest.raises(ValueError, match=f"num_experts: expected a multiple of the {ranks} ranks"):
         moe.ExpertParallelMoE(HIDDEN, INTERMEDIATE, 7, TOPK)
-    dist.destroy_process_group()
+
+
+def check_on_ranks(ranks, device):
+    # In the second case one rank brings no tokens, and no token goes to the first four experts.
+    cases = hugging_face_case([37, 20, 1, 9][:ranks]), hugging_face_case([30, 0, 5, 11][:ranks], -9)
+    run_on(ranks, check_every_rank, cases=cases, device=device)
 
 
 def test_one_process(device):
     check_rank(hugging_face_case([50]), device=device)
 
 
-@pytest.mark.parametrize(
-    ("ranks", "where"),
-    [
-        (2, "cpu"),
-        pytest.param(4, "cpu", marks=pytest.mark.slow),
-        pytest.param(2, "cuda", marks=[pytest.mark.gpu, pytest.mark.slow]),
-    ],
-)
-def test_ranks(tmp_path, monkeypatch, ranks, where):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    # In the second case one rank brings no tokens, and no token goes to the first four experts.
-    cases = hugging_face_case([37, 20, 1, 9][:ranks]), hugging_face_case([30, 0, 5, 11][:ranks], -9)
-    torch.save(cases, tmp_path / "cases")
-    mp.spawn(run_rank, (ranks, str(tmp_path), where), ranks)
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_ranks(ranks):
+    check_on_ranks(ranks, "cpu")
 
 
 @pytest.mark.gpu
 def test_grouped_products_in_bfloat16():
+    torch.manual_seed(0)
     layer = moe.ExpertParallelMoE(HIDDEN, INTERMEDIATE, EXPERTS, TOPK).to("cuda", torch.bfloat16)
     layer.gate.e_score_correction_bias[:4] = -9
     x = torch.randn(50, HIDDEN, device="cuda", dtype=torch.bfloat16)
