@@ -50,10 +50,13 @@ def test_the_fixture_uses_every_op_of_the_format():
 
 def test_the_format_is_documented_and_its_function_names_are_kept():
     page = (Path(__file__).parents[2] / "docs" / "saved-format.md").read_text()
-    section = page.partition("## Elementwise functions")[2].partition("\n## ")[0]
-    assert set(section.split("```")[1].split()) == set(ops.FUNCTIONS)
+
+    def listed(heading):
+        return page.partition(f"## {heading}")[2].split("```")[1].removeprefix("text").split()
+
+    assert set(listed("Elementwise functions")) == set(ops.FUNCTIONS)
     assert all(f"| `{name}` |" in page for name in OPS)
-    operators = page.partition("## ATen operators")[2].split("```")[1].split()
+    operators = listed("ATen operators")
     assert {name if "." in name else f"{name}.default" for name in operators} == ALLOWED
 
 

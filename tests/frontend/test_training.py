@@ -75,22 +75,44 @@ def test_a_chain_of_pointwise_ops_is_recomputed(device):
     assert saved_bytes(lambda x: F.silu(x.cos().t()).tanh().exp().sum(), x) == x.nbytes
 
 
-def test_the_backward_pass_frees_its_activations(device):
-    saved = []
+PROBES = []
+
+
+@torch.library.custom_op("fusewright_tests::probe", mutates_args=())
+def probe(x: torch.Tensor) -> torch.Tensor:
+    """A copy, which runs `PROBES` in the forward pass and again in the backward pass."""
+    for look in PROBES:
+        look()
+    return x.clone()
+
+
+probe.register_fake(torch.empty_like)
+probe.register_autograd(lambda _, grad: probe(grad))
+
+
+def test_the_backward_pass_frees_each_activation_once_it_is_read(device, request):
+    saved, alive = [], []
 
     def note(x):
         saved.append(weakref.ref(x.untyped_storage()))
         return x.detach()
 
-    weight = normal(16, 16, device=device).requires_grad_()
-    ours, _ = compiled(lambda w: ((w @ w).sin() @ w).sin().sum())
+    def look():
+        gc.collect()
+        alive.append({x.data_ptr() for reference in saved if (x := reference()) is not None})
+
+    x = normal(16, 16, device=device).requires_grad_()
+    weight = normal(16, 16, device=device, seed=1)
+    # Not `compiled`: a report keeps the arguments of each pass, to time them later.
+    ours = torch.compile(lambda x: ((probe(x) @ weight).sin() @ weight).sin(), backend="fusewright")
     with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
-        loss = ours(weight)
-    gc.collect()
+        loss = ours(x).sum()
+    look()
+    PROBES.append(look)
+    request.addfinalizer(PROBES.clear)
     loss.backward()
-    alive = {storage.data_ptr() for reference in saved if (storage := reference()) is not None}
-    assert len(saved) > 1
-    assert alive == {weight.data_ptr()}
+    before, at_the_last_op = (storages - {weight.data_ptr()} for storages in alive)
+    assert (len(before), len(at_the_last_op)) == (2, 0)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
