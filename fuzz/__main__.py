@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import math
 import os
 import signal
 import sys
@@ -22,7 +21,7 @@ def main() -> int:
     parser.add_argument("--target", choices=TARGETS, default="cpu")
     parser.add_argument("--seed", type=int, default=0, help="of the first program")
     parser.add_argument("--count", type=int, help="of programs, each with the next seed")
-    parser.add_argument("--seconds", type=float, help="to start programs for (60 with no --count)")
+    parser.add_argument("--seconds", type=float, help="after which to stop (60 with no --count)")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--out", type=Path, default=Path("fuzz-failures"), help="for the scripts")
     parser.add_argument("--shrink-seconds", type=float, default=30, help="for each failure")
@@ -31,8 +30,9 @@ def main() -> int:
     options = parser.parse_args()
     if options.target == "cuda" and not torch.cuda.is_available():
         parser.error("PyTorch finds no CUDA device; host-sm90 runs the CUDA kernels without one")
-    if options.jobs < 1:
-        parser.error("--jobs must be at least 1")
+    for name in ("count", "seconds", "jobs"):
+        if (value := getattr(options, name)) is not None and value <= 0:
+            parser.error(f"--{name} must be above 0, got {value}")
     if options.replay:
         if missing := [str(path) for path in options.replay if not path.is_file()]:
             parser.error(f"no such file: {', '.join(missing)}")
@@ -42,15 +42,16 @@ def main() -> int:
 
 def _fuzz(options: argparse.Namespace) -> int:
     campaign = Campaign(options.target, options.out, options.shrink_seconds, options.verbose)
-    seconds = options.seconds or (60 if options.count is None else math.inf)
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # Spinning threads would starve other jobs.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGALRM):
         signal.signal(number, lambda *_: campaign.stop())
+    if options.seconds or options.count is None:
+        signal.setitimer(signal.ITIMER_REAL, options.seconds or 60)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
         os.environ.setdefault("FUSEWRIGHT_CACHE_DIR", cache)
         try:
-            campaign.run(options.seed, options.count, seconds, options.jobs)
+            campaign.run(options.seed, options.count, options.jobs)
         finally:
             print(campaign.tally.summary(), flush=True)
     return int(bool(campaign.tally.failures) or not campaign.tally.outcomes[Outcome.PASSED])

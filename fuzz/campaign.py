@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import threading
-import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,7 +21,7 @@ from fuzz.tally import Tally
 from fuzz.verdicts import TARGETS, Outcome, Verdict
 
 PATIENCE_SECONDS = 120
-PROGRESS_EVERY = 500
+PROGRESS_EVERY = 100
 MAX_SHRUNK_ALIKE = 3
 """Of failures that raise in one place. Wrong results have no place, so all of them are shrunk."""
 
@@ -37,28 +37,28 @@ class Campaign:
         self._lock = threading.Lock()
         self._stopped = threading.Event()
 
-    def run(self, first_seed: int, count: int | None, seconds: float, jobs: int) -> None:
+    def run(self, first_seed: int, count: int | None, jobs: int) -> None:
+        """With no `count`, until it is stopped."""
         seeds = itertools.islice(itertools.count(first_seed), count)
-        deadline = time.monotonic() + seconds
         with ThreadPoolExecutor(jobs) as pool:
-            for job in [pool.submit(self._work, seeds, deadline) for _ in range(jobs)]:
+            for job in [pool.submit(self._work, seeds) for _ in range(jobs)]:
                 job.result()
 
     def stop(self) -> None:
         """Programs that are still running are dropped, and not counted."""
         self._stopped.set()
 
-    def _work(self, seeds: Iterator[int], deadline: float) -> None:
+    def _work(self, seeds: Iterator[int]) -> None:
         sandbox = Sandbox(PATIENCE_SECONDS, self._stopped)
         try:
             with contextlib.suppress(Stopped), contextlib.closing(sandbox):
-                for seed in itertools.takewhile(lambda _: time.monotonic() < deadline, seeds):
-                    self._try(seed, sandbox, deadline)
+                for seed in seeds:
+                    self._try(seed, sandbox)
         except Exception:
             self.stop()
             raise
 
-    def _try(self, seed: int, sandbox: Sandbox, deadline: float) -> None:
+    def _try(self, seed: int, sandbox: Sandbox) -> None:
         try:
             program = sandbox.call(generate, seed)
             script = sandbox.call(script_of, program, self._device)
@@ -75,8 +75,8 @@ class Campaign:
         self._save(seed, script, verdict)
         is_new = not verdict.place or alike <= MAX_SHRUNK_ALIKE
         if is_new and verdict.outcome is not Outcome.TIMED_OUT:
-            seconds = min(self._shrink_seconds, deadline - time.monotonic())
-            shrink(program, lambda small: self._fails_alike(seed, small, verdict, sandbox), seconds)
+            fails = functools.partial(self._fails_alike, seed, verdict, sandbox)
+            shrink(program, fails, self._shrink_seconds)
 
     def _report(self, seed: int, verdict: Verdict) -> None:
         if verdict.outcome.is_failure or (self._verbose and verdict.outcome is not Outcome.PASSED):
@@ -84,7 +84,7 @@ class Campaign:
         if self.tally.outcomes.total() % PROGRESS_EVERY == 0:
             print(f"so far, {self.tally.headline()}", flush=True)
 
-    def _fails_alike(self, seed: int, program: Program, first: Verdict, sandbox: Sandbox) -> bool:
+    def _fails_alike(self, seed: int, first: Verdict, sandbox: Sandbox, program: Program) -> bool:
         """If it does, its script replaces the saved one."""
         try:
             script = sandbox.call(script_of, program, self._device)

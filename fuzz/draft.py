@@ -38,11 +38,14 @@ class Draft:
             self.pool.append(step.name)
         return step.name
 
-    def argument(self, shape: str, dtype: torch.dtype | None = None) -> str:
+    def argument(
+        self, shape: str, dtype: torch.dtype | None = None, *, finite: bool = False
+    ) -> str:
         rng = self.rng
         dtype = dtype or (self.dtype if rng.random() < 0.85 else rng.choice(FLOATS + OTHERS))
         layout = rng.choice(LAYOUTS) if rng.random() < 0.45 else "dense"
-        feed = Feed(self.values if dtype in FLOATS else "whole", layout, rng.randrange(1000))
+        is_whole = dtype not in FLOATS or (finite and self.values == "special")
+        feed = Feed("whole" if is_whole else self.values, layout, rng.randrange(1000))
         return self.add(f"torch.empty({shape}, dtype={dtype})", feed=feed)
 
     def indices(self, shape: str, bound: str, values: str = "indices") -> str:

@@ -165,6 +165,11 @@ def reduce_both_ways(draft: Draft, x: str) -> str:
 def normalise(draft: Draft, x: str) -> str:
     x = draft.as_float(x)
     dim, rank, dtype = draft.dim(x), draft[x].ndim, draft[x].dtype
+
+    def channel_weight() -> str:
+        """Eager may multiply the mean by it first, and then an infinite one gives NaN."""
+        return draft.argument(f"{x}.shape[1:2]", dtype, finite=True)
+
     norms = ["layer", "rms", "group", "batch"]
     choice = draft.rng.choice(["softmax", "log_softmax", "logsumexp", "loss", *norms])
     if choice in ("layer", "rms"):
@@ -173,10 +178,10 @@ def normalise(draft: Draft, x: str) -> str:
         text = f"F.{choice}_norm({x}, {shape}, {', '.join(weights)}, eps=1e-3)"
     elif choice == "group":
         groups = draft.rng.choice([k for k in (1, 2, 3, 4) if draft[x].shape[1 % rank] % k == 0])
-        weight, bias = (draft.argument(f"{x}.shape[1:2]", dtype) for _ in range(2))
+        weight, bias = channel_weight(), channel_weight()
         text = f"F.group_norm({x}.contiguous(), {groups}, {weight}, {bias}, 1e-3)"
     elif choice == "batch":
-        weight = draft.argument(f"{x}.shape[1:2]", dtype)
+        weight = channel_weight()
         text = f"F.batch_norm({x}.contiguous(), None, None, {weight}, training=True, eps=1e-3)"
     elif choice == "loss":
         classes = draft.indices(f"{x}.shape[:1] + {x}.shape[2:]", f"{x}.shape[1]")

@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import eval_guards
 
 from fusewright.aten.importer import import_graph
 from fusewright.frontend import compiled
+from fusewright.frontend.backend import backend
 from fusewright.native.backend import Backend
 from fusewright.runtime.backends import backend_for
 from fusewright.runtime.driver import compile_graph
@@ -34,8 +35,8 @@ def backends_of(target: str) -> Backends:
     sys.path.append(str(Path(__file__).parent.parent / "tests"))
     host_cuda = __import__("host_cuda")
     hopper = target == "host-sm90"
-    backend = host_cuda.HostCuda(host_cuda.SMALL_HOPPER if hopper else host_cuda.SMALL_AMPERE)
-    return lambda device: backend
+    on_host = host_cuda.HostCuda(host_cuda.SMALL_HOPPER if hopper else host_cuda.SMALL_AMPERE)
+    return lambda device: on_host
 
 
 def through_dynamo(
@@ -43,8 +44,8 @@ def through_dynamo(
 ) -> Runner:
     """Without `backends`, PyTorch runs the traced graphs itself."""
     torch._dynamo.reset()
-    name = "fusewright" if backends else "aot_eager"
-    optimized = torch.compile(program, backend=name, dynamic=dynamic, fullgraph=True)
+    chosen = backend if backends else "aot_eager"
+    optimized = torch.compile(program, backend=chosen, dynamic=dynamic, fullgraph=True)
 
     def run(arguments: Sequence[Tensor]) -> list[Tensor]:
         on_target = functools.partial(compile_graph, backends=backends or backend_for)

@@ -17,13 +17,14 @@ from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
 import torch
+import torch._dynamo
 
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.2
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["fuzz.judge"])  # So that a new process imports nothing.
+# Importing PyTorch's compiler may start CUDA, which then fails in any forked child.
+_context = multiprocessing.get_context("spawn")
 
 
 class Stopped(Exception):

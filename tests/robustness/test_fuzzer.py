@@ -46,6 +46,12 @@ def test_seeded_programs_agree_with_eager(target, count, tmp_path):
     assert passed >= 0.9 * count, "too many programs were set aside"
 
 
+def test_a_campaign_ends_at_its_time_limit_and_gives_its_counts(tmp_path):
+    done = python("-m", "fuzz", "--count", "1000000", "--seconds", "0.1", "--out", tmp_path)
+    assert done.stdout.startswith("0 programs on cpu"), done.stdout + done.stderr
+    assert done.returncode == 1, "a run in which nothing passed must not look clean"
+
+
 def overwrite_what_is_still_read(monkeypatch):
     def can_overwrite(self, buffer, victim):
         return buffer in self._first_store and self._footprint(buffer) == self._footprint(victim)
