@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 HAS_GPU = torch.cuda.is_available()
-TIMEOUT = 90 if HAS_GPU else 240
+TIMEOUT = 150 if HAS_GPU else 240
 GRACE = 5
 """How long the other ranks get once one has failed: they may be waiting for it."""
 

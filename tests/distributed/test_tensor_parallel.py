@@ -136,7 +136,7 @@ class Experts(nn.Module):
 
     def forward(self, tokens, indices, weights):
         total = torch.zeros_like(tokens)
-        for expert in set(indices.flatten().tolist()) - {self.num_experts}:
+        for expert in set(indices.flatten().tolist()):
             share = (weights * (indices == expert)).sum(1, keepdim=True)
             total = total + share * (tokens @ self.weight[expert])
         return total
@@ -156,6 +156,8 @@ def test_ranks_with_busy_idle_and_no_experts(count, used):
         inputs = [x.detach().requires_grad_() for x in inputs]
     torch.testing.assert_close(*results)
     assert_same_gradients(sharded, whole)
+    with pytest.raises(InputError, match=r"indices and weights \[T, K\], got \[9, 4\], \[8, 2\]"):
+        sharded(inputs[0], indices[1:], inputs[1])
 
 
 @on_ranks(2)

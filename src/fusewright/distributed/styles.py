@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import ParallelStyle
 
 from fusewright.distributed.placements import distributed, line_of
-from fusewright.errors import ShardingError
+from fusewright.errors import InputError, ShardingError
 from fusewright.ir import dtypes
 from fusewright.ops.collectives import Collective
 from fusewright.runtime import world
@@ -77,8 +77,8 @@ class ExpertParallel(ParallelStyle):
     """Gives each rank some of the experts whose parameters are stacked along their first dim.
 
     The module is called as Hugging Face's are, with tokens, expert indices and routing weights,
-    all replicated. It has `num_experts`, and skips a token whose index is that number. The forward
-    pass has one all-reduce, and the backward pass one for the tokens and the weights together.
+    all replicated, and it has `num_experts`. The forward pass has one all-reduce, and the backward
+    pass one for the tokens and the weights together.
     """
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
@@ -102,19 +102,25 @@ class ExpertParallel(ParallelStyle):
 def _run_experts(
     ranks: tuple[int, ...], module: Any, tokens: Tensor, indices: Tensor, weights: Tensor
 ) -> Tensor:
+    if tokens.ndim != 2 or indices.shape != weights.shape or indices.shape[:-1] != tokens.shape[:1]:
+        raise InputError(
+            "expected tokens [T, H], and indices and weights [T, K], got "
+            f"{list(tokens.shape)}, {list(indices.shape)} and {list(weights.shape)}"
+        )
     shards = {name: x.to_local() for name, x in module.named_parameters()}
     count = len(next(iter(shards.values())))
     # DTensor gives every rank but the last ones the number of rows rounded up.
     own = indices - ranks.index(world.rank()) * -(-module.num_experts // len(ranks))
-    is_here = (own >= 0) & (own < count)
+    # Modules differ in whether an index can mean "no expert", so each gets its own slots alone.
+    token, slot = ((own >= 0) & (own < count)).nonzero().unbind(1)
     tokens, weights = _SumGradients.apply(ranks, tokens, weights)  # type: ignore[no-untyped-call]
-    if count:
+    share = torch.zeros_like(tokens)
+    if len(token):
         local = copy.copy(module)
         vars(local).update(shards, num_experts=count)
-        routing = torch.where(is_here, own, count), torch.where(is_here, weights, 0)
-        share = type(module).forward(local, tokens, *routing)
-    else:
-        share = torch.zeros_like(tokens)
+        routing = own[token, slot, None], weights[token, slot, None]
+        rows = type(module).forward(local, tokens[token], *routing)
+        share = share.index_add(0, token, rows.to(share.dtype))
     sources = (tokens, weights, *shards.values())
     total: Tensor = _SumShares.apply(ranks, share, *sources)  # type: ignore[no-untyped-call]
     return total
