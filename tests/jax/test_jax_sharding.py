@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -139,3 +140,9 @@ def test_rows_must_divide_among_the_shards(cpus, kind):
     place = placer(cpus, kind)
     with pytest.raises(Exception, match="num_out_tokens: expected a multiple of the 4 shards"):
         fj.token_dispatch(place(jnp.ones((40, 8))), place(jnp.ones((40, 3), bool)), 62)
+
+
+def test_the_example_of_the_manual(platform):
+    page, variables = Path(__file__).parents[2] / "docs" / "moe.md", {}
+    exec(re.search(r"```python\n(import jax\n.*?)```", page.read_text(), re.DOTALL)[1], variables)
+    assert variables["counts"].shape == (jax.device_count() * variables["experts"],)
