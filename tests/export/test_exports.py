@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 from consumers import reloaded, run_python, run_stablehlo
 from torch import nn
 from torch.testing import assert_close
@@ -79,3 +80,29 @@ def test_dot_has_an_edge_for_each_operand():
     names = dict(re.findall(r'(\w+) \[label="(\w+)', text))
     edges = {(names[a], names[b]) for a, b in re.findall(r"(\w+) -> (\w+)", text)}
     assert {("a", "sub"), ("b", "sub"), ("sub", "exp")} <= edges
+
+
+FLOATS_FROM_SIZES = {
+    "scale": lambda x: x * x.shape[-1] ** -0.5 - abs(1.5 - x.shape[0] / x.shape[1]) % 0.7,
+    "attention": lambda x: F.scaled_dot_product_attention(x, x * 2, x + 1),
+    "smoothing": lambda x: F.cross_entropy(x, x.argmax(1), label_smoothing=0.1),
+    "upsampling": lambda x: F.interpolate(x, scale_factor=2),
+}
+
+
+@pytest.mark.parametrize("name", FLOATS_FROM_SIZES)
+def test_arithmetic_on_python_floats_is_exported(name, device, tmp_path):
+    pytest.importorskip("jax")
+    function, generator = FLOATS_FROM_SIZES[name], torch.Generator().manual_seed(0)
+    traced, x = (torch.randn(s, generator=generator).to(device) for s in ((2, 3, 4), (3, 7, 4)))
+    program, expected = trace(function, traced, dynamic=True), function(x)
+    assert_close(reloaded(program, tmp_path)(x), expected)
+    assert_close(run_python(program, x), expected)
+    assert_close(run_stablehlo(program.to_stablehlo(x), x), [expected.cpu()])
+
+
+def test_a_float_read_from_a_tensor_is_saved_and_carries_no_gradient(tmp_path):
+    program = reloaded(trace(lambda x: x * (x[0].item() / 2), torch.ones(2)), tmp_path)
+    x = torch.tensor([3.0, 5.0], requires_grad=True)
+    assert program(x).tolist() == [4.5, 7.5]
+    assert torch.autograd.grad(program(x).sum(), x)[0].tolist() == [1.5, 1.5]

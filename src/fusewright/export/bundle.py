@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fusewright import ops
 from fusewright.errors import ExportError
+from fusewright.export.numbers import with_float_arithmetic_in_tensors
 from fusewright.export.structure import Signature
 from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ir.rewrite import rewrite
@@ -55,6 +56,7 @@ def lowered(
             raise ExportError(f"cannot export {node.op.name} to {form}", at=node.source)
         return found
 
+    graph = with_float_arithmetic_in_tensors(graph, main_device(graph))
     while not all(map(is_final, graph.nodes)):
         graph = rewrite(graph, step)
     return graph
