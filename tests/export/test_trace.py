@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from consumers import reloaded, run_python
 from torch import nn
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import fusewright
@@ -155,6 +156,10 @@ def test_parameters_stay_live(device):
             "0.bias has changed",
         ),
         (lambda model: setattr(model[1], "weight", nn.Parameter(torch.ones(4, 4))), "one tensor"),
+        (lambda model: model.append(nn.ReLU()), "children of the module has changed"),
+        (lambda model: model[1].register_forward_hook(print), "forward hooks of 1 has changed"),
+        (lambda model: model.register_forward_pre_hook(print), "pre-hooks of the module"),
+        (lambda model: setattr(model[0], "forward", torch.sin), "0.forward has changed"),
     ],
 )
 def test_a_module_that_has_changed_is_refused(change, complaint):
@@ -280,3 +285,44 @@ def test_a_fusion_definition_gives_a_program(device, tmp_path):
         assert fusewright.bisect(program, x, y, 0.5, gradients=True) is None
         with pytest.raises(InputError):
             program(x, y[:2], 0.5)
+
+
+def test_a_changed_tuple_of_settings_is_refused():
+    layer, x = nn.Conv1d(1, 1, 2), torch.ones(1, 6)
+    program = trace(layer, x)
+    layer.stride = (2,)
+    with pytest.raises(InputError, match="stride has changed"):
+        program(x)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_recurrent_layers_are_unrolled(kind, device, tmp_path):
+    torch.manual_seed(0)
+    layer, x = kind(4, 5).to(device), torch.randn(3, 2, 4, device=device)
+    program, weights = trace(layer, x), list(layer.parameters())
+    with torch.backends.cudnn.flags(enabled=False):
+        expected = layer(x)
+    with torch.no_grad():
+        assert_close(reloaded(program, tmp_path)(x), expected)
+    assert_close(*(torch.autograd.grad(y[0].sum(), weights) for y in (program(x), expected)))
+
+
+def test_what_torch_compile_has_wrapped_is_traced_as_it_was_written():
+    layer, x = nn.Linear(4, 4), torch.randn(2, 4)
+    activation = torch.compile(lambda x: x.sin() + 1, backend="fusewright")
+    model = torch.compile(layer, backend="fusewright")
+    assert_close(trace(model, x)(x + 1), layer(x + 1))
+    with fusewright.override("sin", torch.cos):
+        assert fusewright.bisect(lambda x: activation(model(x)), x).op == "sin"
+
+
+def test_a_tangent_is_refused_and_not_dropped():
+    x = torch.randn(4)
+    program = trace(torch.sin, x)
+    program(x)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, torch.ones(4))
+        with pytest.raises(fusewright.GradientError, match="forward-mode"):
+            program(dual)
+        assert_close(program(x), x.sin())
+        assert_close(forward_ad.unpack_dual(program.replay(dual)).tangent, x.cos())

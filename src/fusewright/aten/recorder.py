@@ -102,7 +102,7 @@ class Recorder(TorchFunctionMode):
         args, kwargs = tracing.map_tensors(self.stand_in, (tuple(args), dict(kwargs or {})))
         barrier = DETACHED if subject in ("detach", "detach_") else _barrier()
         try:
-            result = (_linear if func is F.linear else func)(*args, **kwargs)
+            result = _STAND_IN_CALLS.get(func, func)(*args, **kwargs)
         except tracing.DEPENDS_ON_DATA as error:
             raise depends_on_data(at) from error
         stack_trace = f'File "{at.file}", line {at.line}'
@@ -141,3 +141,12 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     )
     result: Tensor = (WHOLE_LINEAR if is_usual else F.linear)(input, weight, bias)
     return result
+
+
+def _lstm(*args: Any, **kwargs: Any) -> Any:
+    """oneDNN's fused layer has no gradient rule or export, and its results vary with grad mode."""
+    with tracing.without_onednn():
+        return torch.lstm(*args, **kwargs)
+
+
+_STAND_IN_CALLS: dict[Any, Callable[..., Any]] = {F.linear: _linear, torch.lstm: _lstm}

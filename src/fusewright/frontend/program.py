@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
+from torch.autograd.forward_ad import unpack_dual
 
 from fusewright import ops
 from fusewright.debug.check import check_if_asked
@@ -31,7 +32,7 @@ from fusewright.ops.binding import bindings
 from fusewright.passes.gradients import backward_graph, is_differentiable, varying_with
 from fusewright.passes.overrides import HANDLERS
 from fusewright.runtime.runner import Runner
-from fusewright.torch_private import without_autocast
+from fusewright.torch_private import is_forward_ad_on, without_autocast
 
 
 class Program:
@@ -61,7 +62,7 @@ class Program:
 
     def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:
         quick = self._quick
-        if quick is not None and not (keywords or HANDLERS):
+        if quick is not None and not (keywords or HANDLERS or is_forward_ad_on()):
             if is_grad_enabled():
                 for x in inputs:  # A loop costs less host time than `any`.
                     if getattr(x, "requires_grad", False):
@@ -150,6 +151,11 @@ class Program:
 
     def _call(self, inputs: Sequence[Any], keywords: dict[str, Any]) -> Any:
         arguments = self._arguments(inputs, keywords)
+        if is_forward_ad_on() and any(map(_has_tangent, arguments)):
+            raise GradientError(
+                "a program has no forward-mode derivative, and would drop the tangent",
+                hint="program.replay runs the ops in PyTorch, which keeps it",
+            )
         if is_grad_enabled():
             needed = tuple(i for i, x in enumerate(arguments) if getattr(x, "requires_grad", False))
             if needed:
@@ -200,6 +206,10 @@ class Program:
                 raise InputError(f"{name} is no longer {value.type}", hint="trace the module again")
         graph, held = without_held_tensors(self._graph, self._state.names)
         return Bundle(graph, self._signature, weights | held)
+
+
+def _has_tangent(x: object) -> bool:
+    return isinstance(x, Tensor) and unpack_dual(x).tangent is not None
 
 
 def load(path: str | os.PathLike[str], device: torch.device | str | None = None) -> Program:

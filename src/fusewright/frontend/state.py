@@ -44,7 +44,7 @@ class State:
 
     def read(self) -> list[Any]:
         for table, key, value, name in self._settings:
-            if table.get(key, _ABSENT) is not value and table.get(key, _ABSENT) != value:
+            if (now := table.get(key, _ABSENT)) is not value and now != value:
                 _stale(f"{name} has changed since the trace")
         for first, tie in self._ties:
             if first.table.get(first.key) is not tie.table.get(tie.key):
@@ -62,6 +62,7 @@ class ModuleWatch:
     def __init__(self, root: object) -> None:
         self._seen: set[int] = set()
         self._tables: list[tuple[dict[str, Any], dict[str, Any], str]] = []
+        self._modules: list[tuple[nn.Module, str]] = []
         self._prefixes: set[str] = set()
         if isinstance(root, nn.Module):
             self._add(root, "")
@@ -74,8 +75,9 @@ class ModuleWatch:
         for path, module in root.named_modules(prefix=prefix):
             if id(module) not in self._seen:
                 self._seen.add(id(module))
-                tables = tracing.module_tables(module)
-                self._tables += [(table, dict(table), f"{path}." * bool(path)) for table in tables]
+                tables, opening = tracing.module_tables(module), f"{path}." * bool(path)
+                self._tables += [(table, dict(table), opening) for table in tables]
+                self._modules.append((module, opening))
 
     def restore(self, fakes: Mapping[int, Tensor]) -> list[str]:
         """Returns the tensors that were read and then replaced, as a program would not."""
@@ -100,14 +102,26 @@ class ModuleWatch:
                 entry = _Entry(table, key, value, path + key)
                 if isinstance(value, Tensor):
                     owners.setdefault(id(value), []).append(entry)
-                elif isinstance(value, _SETTINGS) and not key.startswith("_"):
+                elif _is_setting(value) and not key.startswith("_"):
                     settings.append(entry)
+        for module, path in self._modules:
+            table = vars(module)
+            settings.append(
+                _Entry(table, "forward", table.get("forward", _ABSENT), path + "forward")
+            )
+            for key, label in tracing.MODULE_COLLECTIONS.items():
+                name = f"the list of {label} of {path.rstrip('.') or 'the module'}"
+                settings.append(_Entry(table, key, dict(table[key]), name))
         used: set[str] = set()
         homes = {}
         for tensor in tensors:
             entries = owners.get(id(tensor)) or [_Entry({"": tensor}, "", tensor, "captured")]
             homes[unique_name(entries[0].name, used)] = entries
         return State(homes, settings)
+
+
+def _is_setting(value: object) -> bool:
+    return all(map(_is_setting, value)) if type(value) is tuple else isinstance(value, _SETTINGS)
 
 
 def _holds_fake(value: object) -> bool:

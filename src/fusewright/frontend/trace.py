@@ -7,6 +7,7 @@ import inspect
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from warnings import catch_warnings, filterwarnings
 
 import torch
 from torch import Tensor, fx, nn
@@ -94,7 +95,9 @@ class _Session:
                 self._watch.notice(module)
 
         try:
-            with nn.modules.module.register_module_forward_pre_hook(notice):
+            with nn.modules.module.register_module_forward_pre_hook(notice), catch_warnings():
+                # A compiled module warns that the hook above sees it twice, which does no harm.
+                filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
                 return self.fakes.record(lambda *leaves: self._call(leaves), inputs)
         except tracing.DEPENDS_ON_DATA as error:
             frame = error.__traceback__

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import register_pytree_node, tree_leaves
 
@@ -30,6 +31,10 @@ without_autocast: Callable[[], Any] = torch._C._DisableAutocast
 
 def is_autocast_on() -> bool:
     return torch._C._is_any_autocast_enabled()
+
+
+def is_forward_ad_on() -> bool:
+    return forward_ad._current_level >= 0
 
 
 def empty_strided(

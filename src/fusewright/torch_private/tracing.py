@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,14 @@ DEPENDS_ON_DATA = (
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,
 )
+
+
+MODULE_COLLECTIONS = {
+    "_modules": "children",
+    "_forward_pre_hooks": "forward pre-hooks",
+    "_forward_hooks": "forward hooks",
+}
+"""A module's dictionaries in which one more entry changes what it computes."""
 
 
 def is_fake(x: object) -> bool:
@@ -58,7 +67,11 @@ class Fakes:
         inputs: Sequence[Tensor],
         decompositions: Mapping[Any, Callable[..., Any]] | None = None,
     ) -> fx.GraphModule:
-        with self._mode, enable_python_dispatcher():
+        from torch._dynamo import config
+
+        # With this, what `torch.compile` has wrapped runs as the plain function that it was.
+        unwrapping = config.patch(error_on_nested_fx_trace=False)
+        with unwrapping, self._mode, enable_python_dispatcher():
             module: fx.GraphModule = proxy_tensor.make_fx(function, decompositions)(*inputs)
         return module
 
@@ -97,6 +110,17 @@ def add_input(fake: Tensor, name: str) -> None:
 
 def map_tensors(change: Callable[[Tensor], Any], nested: Any) -> Any:
     return fx.node.map_aggregate(nested, lambda x: change(x) if isinstance(x, Tensor) else x)
+
+
+@contextlib.contextmanager
+def without_onednn() -> Iterator[None]:
+    """The public switch also resets oneDNN's other flags."""
+    before = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(before)
 
 
 def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
