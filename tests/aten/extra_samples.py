@@ -52,6 +52,7 @@ def _for_any_dtype(x, tensor):
         (aten.slice_copy.Tensor, x, 1, -5, None, 2),
         (aten.split_copy.Tensor, x, 4, 1),
         (aten.squeeze_copy.dims, x[None, :, None], [0, 2]),
+        (aten.true_divide.Tensor, x, x.abs() + 1),
         (aten.unsafe_split_with_sizes.default, x, [1, 3]),
         (aten.view.dtype, x, bits),
         (aten.view_copy.dtype, x, bits),

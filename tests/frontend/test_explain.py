@@ -36,6 +36,7 @@ def test_nothing_is_changed(device):
     torch.testing.assert_close((x, list(module.buffers()), torch.get_rng_state()), before)
 
 
+@pytest.mark.filterwarnings("error:Dynamo does not know how to trace")
 def test_a_backward_pass_and_graph_breaks_are_included():
     def step(x):
         return torch.autograd.grad((x @ x).sin().sum(), x)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fusewright import ops
+from fusewright import ops, torch_private
 from fusewright.aten import library
 from fusewright.aten.builder import Builder
 from fusewright.aten.operands import resized
@@ -32,7 +32,7 @@ def call_pytorch(builder: Builder, node: fx.Node, reason: str | None) -> Any:
         if isinstance(argument, list | tuple):
             sources = source or [None] * len(argument)
             return tuple(map(template, argument, sources))
-        if isinstance(argument, dict):
+        if isinstance(argument, dict) and _holds_nodes(argument):
             raise NotImplementedError(f"{name_of(node)} takes a dictionary of tensors")
         if not isinstance(argument, Value):
             return argument
@@ -74,6 +74,12 @@ def call_pytorch(builder: Builder, node: fx.Node, reason: str | None) -> Any:
     return _rebuild(example, (), found)
 
 
+def _holds_nodes(argument: Any) -> bool:
+    found: list[fx.Node] = []
+    fx.node.map_arg(argument, found.append)
+    return bool(found)
+
+
 def laid_out(x: Value, strides: Shape) -> Value:
     """`x` in memory with these strides."""
     op = x.node.op
@@ -84,18 +90,20 @@ def laid_out(x: Value, strides: Shape) -> Value:
     return ops.materialize(x, strides)
 
 
-class _WithDictionaries:
-    """Calls a function whose keyword arguments include dictionaries, given as lists of values."""
+class _FromLists:
+    """Calls a function with lists turned back into its dictionary keywords and tuple arguments."""
 
-    def __init__(self, function: Any, keys: dict[str, list[Any]]) -> None:
+    def __init__(self, function: Any, keys: dict[str, list[Any]], tuples: set[int]) -> None:
         self.function = function
         self.keys = keys
+        self.tuples = tuples
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         rebuilt = {
             name: dict(zip(keys, keywords[name], strict=True)) for name, keys in self.keys.items()
         }
-        returned = self.function(*arguments, **keywords | rebuilt)
+        given = (tuple(x) if i in self.tuples else x for i, x in enumerate(arguments))
+        returned = self.function(*given, **keywords | rebuilt)
         return list(returned.values()) if isinstance(returned, dict) else returned
 
     def __repr__(self) -> str:
@@ -103,12 +111,13 @@ class _WithDictionaries:
 
 
 def _flat_signature(node: fx.Node) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
-    """Triton kernels take and return dictionaries, and a `TorchCall` knows only sequences."""
+    """Triton kernels take dictionaries and higher-order ops tuples. A `TorchCall` passes lists."""
     keys = {name: list(value) for name, value in node.kwargs.items() if isinstance(value, dict)}
-    if not keys:
+    tuples = {i for i, x in enumerate(node.args) if isinstance(x, tuple)}
+    if not keys and not (tuples and torch_private.is_higher_order(node.target)):
         return node.target, node.args, dict(node.kwargs)
     keywords = {k: list(v.values()) if isinstance(v, dict) else v for k, v in node.kwargs.items()}
-    return _WithDictionaries(node.target, keys), node.args, keywords
+    return _FromLists(node.target, keys, tuples), node.args, keywords
 
 
 def _leaves(example: Any, path: Path) -> Iterator[tuple[Path, Any]]:

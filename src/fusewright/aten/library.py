@@ -58,6 +58,8 @@ CHECKED_WHILE_TRACING = frozenset(
 def belongs_in_library(node: fx.Node) -> bool:
     """Whether PyTorch is the right place for the op, so that running it there is no fallback."""
     target = node.target
+    if name_of(node).startswith("flex_attention"):
+        return False  # PyTorch runs it unfused, with the whole score matrix in memory.
     if not torch_private.is_operator(target) or target.namespace not in ("aten", "prims"):
         return True
     return str(target).split(".")[1] in _LIBRARY_OPS

@@ -81,7 +81,8 @@ def compile_module(
         inputs,
         inference=inference,
         forward=forward,
-        backward=backward,
+        # Autograd asks for this too, perhaps while Dynamo is tracing the function that called it.
+        backward=torch.compiler.disable(backward),
         decompositions=decompositions(training=training, fuse_random=settings.fuse_random),
         before_split=_prepare_joint,
         after_split=recomputation.settle_library_draws,

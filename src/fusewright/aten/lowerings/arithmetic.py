@@ -119,7 +119,11 @@ def rsub(call: Call, a: Operand, b: Operand, alpha: Operand = 1) -> Value:
     return sub(call, b, a, alpha)
 
 
-@lowers(*_overloads("div", "Tensor", "Scalar", "Tensor_mode", "Scalar_mode"), host_numbers=True)
+@lowers(
+    *_overloads("div", "Tensor", "Scalar", "Tensor_mode", "Scalar_mode"),
+    "true_divide.Tensor",
+    host_numbers=True,
+)
 def div(call: Call, a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "floor":
         return ew.floor_divide(*promote([a, b], call.type, wide=False))
