@@ -3,6 +3,7 @@
 Importing `torch.testing._internal` changes global settings, so this is a program of its own:
 
     python tests/aten/opinfo_check.py                    # every sample
+    python tests/aten/opinfo_check.py --jobs 16          # the same, in 16 processes
     python tests/aten/opinfo_check.py --sample 40 --seed 1
 
 Each sample runs eagerly, forward and backward. Every ATen call that it makes to an op that we
@@ -11,10 +12,14 @@ lower is then compiled alone and compared with eager. `--whole` compiles the sam
 """
 
 import argparse
+import multiprocessing
 import random
 import re
 import sys
 import warnings
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -45,6 +50,8 @@ FUNCTIONAL_FORMS = {
     aten.index_put_.default: aten.index_put.default,
 }
 """What functionalisation turns these into, since eager code never calls the latter."""
+SEEN = set()
+"""The calls that this process has checked, by op, layouts and attributes."""
 
 
 def same_layout(x):
@@ -187,11 +194,59 @@ def calls_of(info, sample):
     return recorder.calls
 
 
+@cache
 def all_infos():
     names = ("unary", "binary", "pointwise", "reduce", "other")
     foreach = [info for name in names for info in getattr(database, f"foreach_{name}_op_db")]
     infos = [*database.op_db, *foreach]
     return [info for info in infos if info.op is not None and "sparse" not in info.name]
+
+
+def checks_of(position, options):
+    """The label, function and arguments of each check for one OpInfo. None is the extra samples."""
+    info = None if position is None else all_infos()[position]
+    rng = random.Random(f"{options.seed} {position}")
+    for dtype in (getattr(torch, name) for name in options.dtypes):
+        if info is None:
+            for call in extra_calls(dtype, options.device):
+                if re.search(options.match, str(call[0])):
+                    yield describe(*call), check_call, call
+        elif dtype in info.supported_dtypes(options.device):
+            for sample in samples_of(info, dtype, options.device, options.limit, rng):
+                if options.whole:
+                    label = describe(info.name, (sample.input, *sample.args), sample.kwargs)
+                    yield label, torch.no_grad()(check_whole), (info, sample)
+                    continue
+                for call in calls_of(info, sample):
+                    if (label := describe(*call)) not in SEEN:
+                        SEEN.add(label)
+                        yield label, check_call, call
+
+
+def check_info(position, options):
+    """How many checks passed and failed, and the ATen ops that they reached."""
+    warnings.simplefilter("ignore")
+    counts, reached = Counter(), set()
+    for label, check, arguments in checks_of(position, options):
+        try:
+            if not check(*arguments, options.dynamic):
+                continue
+            counts["passed"] += 1
+        except Exception as fault:
+            counts["failed"] += 1
+            print(f"FAIL {label}: {type(fault).__name__}: {str(fault)[:400]}", flush=True)
+        reached.add(str(arguments[0]))
+    return counts, reached
+
+
+def results_of(positions, options):
+    check = partial(check_info, options=options)
+    if options.jobs == 1:
+        yield from map(check, positions)
+        return
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(options.jobs, context, torch.set_num_threads, (1,)) as pool:
+        yield from pool.map(check, positions)
 
 
 def main():
@@ -206,45 +261,19 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dynamic", action="store_true", help="with symbolic sizes")
     parser.add_argument("--whole", action="store_true", help="through torch.compile")
+    parser.add_argument("--jobs", type=int, default=1, help="how many processes share the work")
     options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    rng = random.Random(options.seed)
-    infos = [info for info in all_infos() if re.search(options.match, info.name)]
-    infos = rng.sample(infos, options.sample) if options.sample else infos
-    seen, covered, passed, failed = set(), set(), 0, 0
-
-    def attempt(label, check, *arguments):
-        nonlocal passed, failed
-        try:
-            ran = check(*arguments, options.dynamic)
-        except Exception as fault:
-            failed += 1
-            print(f"FAIL {label}: {type(fault).__name__}: {str(fault)[:400]}", flush=True)
-            return True
-        passed += ran
-        return ran
-
-    for info in infos:
-        for dtype in (getattr(torch, name) for name in options.dtypes):
-            if dtype not in info.supported_dtypes(options.device):
-                continue
-            for sample in samples_of(info, dtype, options.device, options.limit, rng):
-                if options.whole:
-                    label = describe(info.name, (sample.input, *sample.args), sample.kwargs)
-                    with torch.no_grad():
-                        attempt(label, check_whole, info, sample)
-                    continue
-                for call in calls_of(info, sample):
-                    if (label := describe(*call)) not in seen:
-                        seen.add(label)
-                        if attempt(label, check_call, *call):
-                            covered.add(str(call[0]))
-    for name in [] if options.whole else options.dtypes:
-        for call in extra_calls(getattr(torch, name), options.device):
-            if re.search(options.match, str(call[0])) and attempt(
-                describe(*call), check_call, *call
-            ):
-                covered.add(str(call[0]))
+    positions = [i for i, info in enumerate(all_infos()) if re.search(options.match, info.name)]
+    if options.sample:
+        positions = random.Random(options.seed).sample(positions, options.sample)
+    positions += [] if options.whole else [None]
+    total, covered = Counter(), set()
+    for done, (counts, reached) in enumerate(results_of(positions, options), 1):
+        total += counts
+        covered |= reached
+        if done % 25 == 0:
+            print(f"{done} of {len(positions)} OpInfos, {total.total()} checks", file=sys.stderr)
+    passed, failed = total["passed"], total["failed"]
     print(f"{passed} passed, {failed} failed")
     is_partial = options.whole or options.match or options.sample or options.limit
     excused = {*ONLY_FROM_TRACE, *(CUDA_ONLY if options.device == "cpu" else ())}
