@@ -114,3 +114,47 @@ def test_written_arguments_may_touch_but_not_overlap():
     with pytest.raises(InputError, match="both written share memory"):
         plan(memory[8:], memory[:4], memory[5:9])
     assert torch.equal(memory, torch.ones(12))
+
+
+def view_of_a_copy(a, b):
+    a.copy_(b)
+    return [a[1:]]
+
+
+def view_beside_an_equal_result(a, b):
+    total = a + b
+    a.add_(b)
+    return [a.view(-1), total]
+
+
+def view_of_a_slice_update(a, b):
+    a[2] = b[0]
+    return [a[:3]]
+
+
+@pytest.mark.parametrize(
+    "fn", [view_of_a_copy, view_beside_an_equal_result, view_of_a_slice_update]
+)
+def test_a_returned_view_of_a_written_input_looks_at_that_input_alone(fn, device):
+    theirs = [torch.randint(9, (6, 10), device=device).float() for _ in range(2)]
+    ours = [x.clone() for x in theirs]
+    actual, expected = plan_of(fn, *ours)(*ours), fn(*theirs)
+    for view, *_ in (actual, expected):
+        view.add_(100)
+    torch.testing.assert_close([actual, ours], [expected, theirs], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "disguise", [lambda y: y.t().t(), lambda y: y.double().float(), lambda y: y.view(-1).view_as(y)]
+)
+@pytest.mark.parametrize("returned", [lambda y: y, lambda y: y[1:]], ids=["whole", "view"])
+def test_a_result_stays_apart_from_an_input_that_is_given_equal_contents(returned, disguise):
+    def fn(a):
+        y = a + 1
+        a.copy_(disguise(y))
+        return [returned(y)]
+
+    a = torch.zeros(6, 10)
+    (y,) = plan_of(fn, a)(a)
+    y.add_(100)
+    assert a.eq(1).all() and y.eq(101).all()

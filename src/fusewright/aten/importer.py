@@ -83,6 +83,9 @@ class _Importer:
         }
         self.updates = {n.args[1] for n in self.nodes if _updates_input(n)} - saved
         """Nodes that are the new contents of an input."""
+        viewed = {root for _, n in tensors if (root := storage.root_of(n)) is not n}
+        self.viewed_updates = self.updates & viewed
+        """Those of them that a result is a view of. It must not look at an equal value instead."""
 
     def run(self) -> Imported:
         placeholders = [node for node in self.nodes if node.op == "placeholder"]
@@ -186,14 +189,15 @@ class _Importer:
         """Give a root its memory before views of it are taken."""
         if node not in self.roots or node.op == "get_attr":
             return value
-        private = node not in self.updates
+        private = node not in self.updates or node in self.viewed_updates
         return ops.materialize(value, self.builder.strides_of(node), private=private)
 
     def update(self, node: fx.Node) -> Value:
         target, source = fx.node.map_arg(node.args[:2], self.values.__getitem__)
         assert isinstance(target, Value)
         assert isinstance(source, Value)
-        while isinstance(source.node.op, ops.Materialize):
+        is_viewed = node.args[1] in self.viewed_updates
+        while isinstance(source.node.op, ops.Materialize) and not is_viewed:
             source = source.node.operands[0]
         self.mutations[target] = as_tensor(source, target.type)
         return self.mutations[target]

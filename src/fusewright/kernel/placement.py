@@ -118,9 +118,13 @@ class _Placer:
 
     def _place_results(self) -> None:
         graph, placement = self.placement.graph, self.placement
+        taken: set[Value] = set()
         for mutation in graph.mutations:
-            strides = self._windows[mutation.target].strides
-            placement.mutations[mutation.target] = self._private(mutation.value, strides)
+            value, strides = mutation.value, self._windows[mutation.target].strides
+            if value in taken or value.node.op != ops.Materialize(strides, private=True):
+                value = self._private(value, strides)
+            taken.add(value)
+            placement.mutations[mutation.target] = value
         updated = {mutation.value: mutation.target for mutation in graph.mutations}
         overwritten = {self._windows[target].buffer for target in placement.mutations}
         for value in graph.outputs:

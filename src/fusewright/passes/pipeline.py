@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from fusewright.ir.graph import Graph
+from fusewright.passes.aliasing import keep_writes_apart
 from fusewright.passes.composites import expand_composites
 from fusewright.passes.in_place import overwrite_mutated_slices
 from fusewright.passes.limits import check_limits
@@ -24,5 +25,5 @@ PASSES: list[Callable[[Graph], Graph]] = [
 
 def optimize(graph: Graph) -> Graph:
     for graph_pass in PASSES:
-        graph = graph_pass(graph)
+        graph = keep_writes_apart(graph, graph_pass(graph))
     return graph
