@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks import accuracy, timing
 from benchmarks.report import Column, Row
-from benchmarks.worker import describe_error
+from benchmarks.worker import describe_error, own_turn
 
 Function = Callable[..., Any]
 Check = Callable[[Function, Sequence[Tensor], Any], None]
@@ -68,18 +68,18 @@ class Comparison:
         first = timing.elapsed_seconds(lambda: outputs.append(call()), self.device)
         if self.first_call and backend != "eager":
             row[f"{backend}_first_s"] = first
-        if backend == self.backends[0]:
-            check(fn, inputs, outputs[0])
-            # Every case asks for contiguous results, and a view would pass a transpose for free.
-            if not all(tensor.is_contiguous() for tensor in tree_leaves(outputs)):
-                raise AssertionError("an output is not contiguous")
         row["bytes"] = sum(tensor.nbytes for tensor in tree_leaves((inputs, outputs)))
-        outputs.clear()
-
-        if self.graph_replay:
-            seconds = timing.replay_seconds(call)
-        else:
-            seconds = timing.kernel_seconds(call, self.device)
+        with own_turn():
+            if backend == self.backends[0]:
+                check(fn, inputs, outputs[0])
+                # Every case asks for contiguous results, and a view would be a transpose for free.
+                if not all(tensor.is_contiguous() for tensor in tree_leaves(outputs)):
+                    raise AssertionError("an output is not contiguous")
+            outputs.clear()
+            if self.graph_replay:
+                seconds = timing.replay_seconds(call)
+            else:
+                seconds = timing.kernel_seconds(call, self.device)
         row[f"{backend}_us"] = seconds * 1e6
         if self.copy_rate:
             row[f"{backend}_share"] = row["bytes"] / seconds / self.copy_rate

@@ -1,4 +1,4 @@
-"""Check and time the 24 memory-bound workloads.
+"""Check and time the 24 memory-bound workloads, or with --others a wider set.
 
 "Of copy" is the bytes of inputs and outputs per second, as a share of a large copy's. First calls
 start from empty disk caches, after each backend has compiled one unrelated tiny function, so that
@@ -8,6 +8,7 @@ imports are not counted.
 from __future__ import annotations
 
 import argparse
+import functools
 import sys
 from collections.abc import Sequence
 
@@ -21,16 +22,19 @@ from benchmarks.options import (
     DEFAULT_DTYPE,
     DTYPES,
     add_backend_option,
+    add_jobs_option,
+    check_jobs,
     common_parser,
     compiled_backends,
     positive,
     select,
 )
+from benchmarks.others import OTHERS
 from benchmarks.report import Report, Row, describe_machine
-from benchmarks.worker import Worker
+from benchmarks.worker import Worker, measure_all
 from benchmarks.workloads import WORKLOADS
 
-BY_NAME = {workload.name: workload for workload in WORKLOADS}
+BY_NAME = {workload.name: workload for workload in (*WORKLOADS, *OTHERS)}
 DEFAULT_SHRINK = {"cuda": 1, "cpu": 8}
 
 
@@ -48,6 +52,8 @@ def measure(name: str, options: argparse.Namespace, comparison: Comparison) -> R
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = common_parser(__doc__)
     add_backend_option(parser)
+    add_jobs_option(parser)
+    parser.add_argument("--others", action="store_true", help="those of benchmarks/others.py")
     parser.add_argument("--dtype", choices=DTYPES, help="default: bfloat16 on cuda, else float32")
     parser.add_argument("--dynamic", action="store_true", help="compile with symbolic sizes")
     parser.add_argument("--no-eager", action="store_true", help="do not time eager")
@@ -55,12 +61,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     sizes.add_argument("--shrink", type=positive, help="divide the rows (default: 8 on the CPU)")
     sizes.add_argument("--in-cache", action="store_true", help="inputs and outputs within 1 MiB")
     options = parser.parse_args(arguments)
+    check_jobs(parser, options)
     options.dtype = options.dtype or DEFAULT_DTYPE[options.device]
     options.shrink = options.shrink or (1 if options.in_cache else DEFAULT_SHRINK[options.device])
-    names = select(parser, BY_NAME, options.filter)
+    workloads = OTHERS if options.others else WORKLOADS
+    names = select(parser, (workload.name for workload in workloads), options.filter)
     backends = compiled_backends(options) + ([] if options.no_eager else ["eager"])
 
-    with empty_caches(), Worker(options.device) as worker:
+    with Worker(options.device) as worker:
         conditions = worker.call(describe_machine, options.device)
         rows = "within 1 MiB" if options.in_cache else f"rows / {options.shrink}"
         conditions["sizes"] = f"{rows}, {'symbolic' if options.dynamic else 'static'}"
@@ -69,12 +77,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         rate = None if options.in_cache else worker.call(timing.copy_rate, options.device)
         if rate:
             conditions["copy GB/s"] = rate / 1e9
-        comparison = Comparison(
-            options.device, tuple(dict.fromkeys(backends)), rate, options.dynamic, first_call=True
-        )
-        report = Report(options, conditions, comparison.columns(), names)
-        for name in names:
-            report.add(worker.measure(name, measure, name, options, comparison))
+    distinct, alone = tuple(dict.fromkeys(backends)), options.jobs == 1
+    comparison = Comparison(options.device, distinct, rate, options.dynamic, first_call=alone)
+    report = Report(options, conditions, comparison.columns(), names)
+    cases = {name: functools.partial(measure, name, options, comparison) for name in names}
+    with empty_caches():
+        for row in measure_all(options.device, options.jobs, cases):
+            report.add(row)
     return report.finish()
 
 

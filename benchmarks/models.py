@@ -11,18 +11,21 @@ it is within 1e-4 of eager.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import resource
 import statistics
 import sys
-from collections.abc import Sequence
-from dataclasses import replace
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
 
 from benchmarks import timing
-from benchmarks.caches import empty_caches
+from benchmarks.caches import cache_variables
 from benchmarks.model_zoo import MODELS, Model
 from benchmarks.options import DEFAULT_DTYPE, DTYPES, common_parser, positive, select
 from benchmarks.report import Column, Report, Row, describe_machine
@@ -46,22 +49,60 @@ COLUMNS = (
 )
 
 
-def measure(model: Model, backend: str, device: str) -> Row:
+@dataclass(frozen=True)
+class Case:
+    name: str
+    backend: str
+    device: str
+    model: Model = field(compare=False)
+
+
+@functools.cache
+def prepare(case: Case) -> tuple[nn.Module, Tensor, Callable[[], list[Tensor]], float]:
+    """The module, its tokens, a step, and the seconds of the first step. Once in each process."""
+    model, device = case.model, case.device
     module, tokens = model.build(device, DTYPES[DEFAULT_DTYPE[device]])
     runner = module
-    if backend != "eager":
-        runner = torch.compile(module, backend=backend, dynamic=False, fullgraph=not model.training)
+    if case.backend != "eager":
+        whole = not model.training
+        runner = torch.compile(module, backend=case.backend, dynamic=False, fullgraph=whole)
     step = functools.partial(model.step, runner, tokens)
     first = timing.elapsed_seconds(step, device)
+    torch.cuda.empty_cache()
+    return module, tokens, step, first
+
+
+def first_call(case: Case) -> Row:
+    return {"first_s": prepare(case)[-1]}
+
+
+def measure(case: Case) -> Row:
+    (module, tokens, step, first), device = prepare(case), case.device
     for _ in range(WARM_UP_STEPS):
         step()
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
     seconds = statistics.median(timing.elapsed_seconds(step, device) for _ in range(TIMED_STEPS))
     row = {"step_ms": seconds * 1e3, "first_s": first, "peak_gib": _peak_bytes(device) / 2**30}
-    if backend == "fusewright":
-        row |= check(model, module, tokens, step())
+    if case.backend == "fusewright":
+        row |= check(case.model, module, tokens, step())
     return row
+
+
+def measure_group(cases: Sequence[Case]) -> Iterator[Row]:
+    """The first calls run side by side. Steps are then timed with nothing else running."""
+    with contextlib.ExitStack() as stack:
+        workers = []
+        for case in cases:
+            caches = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+            workers.append(stack.enter_context(Worker(case.device, cache_variables(caches))))
+        with ThreadPoolExecutor(len(cases)) as threads:
+            for worker, case in zip(workers, cases, strict=True):
+                if case.backend != "eager":
+                    threads.submit(worker.measure, case.name, first_call, case)
+        for worker, case in zip(workers, cases, strict=True):
+            yield worker.measure(case.name, measure, case)
+            worker.stop()
 
 
 def check(model: Model, module: nn.Module, tokens: Tensor, actual: list[Tensor]) -> Row:
@@ -114,6 +155,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--backend", choices=BACKENDS, nargs="+", default=BACKENDS)
     for size in ("layers", "batch", "length"):
         parser.add_argument(f"--{size}", type=positive, help="in place of the model's own")
+    parser.add_argument(
+        "--together", action="store_true", help="make all first calls at once, given many cores"
+    )
     options = parser.parse_args(arguments)
     left_out = ["inductor"] if options.no_inductor else []
     backends = [name for name in BACKENDS if name in options.backend and name not in left_out]
@@ -130,6 +174,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     }
     report = Report(options, conditions, COLUMNS, names)
     measured: dict[str, dict[str, Row]] = {name: {} for name in models}
+    cases = []
     for name in names:
         model_name, backend = name.split("/")
         model = MODELS[model_name]
@@ -139,13 +184,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
             batch=options.batch or model.batch,
             length=options.length or model.length,
         )
-        with empty_caches(), Worker(options.device) as worker:
-            row = worker.measure(name, measure, model, backend, options.device)
-        if "error" not in row:
-            if backend == "fusewright":
-                row |= beside_inductor(row, measured[model_name])
-            measured[model_name][backend] = row
-        report.add(row)
+        cases.append(Case(name, backend, options.device, model))
+    for group in [cases] if options.together else [[case] for case in cases]:
+        for row in measure_group(group):
+            model_name, backend = row["name"].split("/")
+            if "error" not in row:
+                if backend == "fusewright":
+                    row |= beside_inductor(row, measured[model_name])
+                measured[model_name][backend] = row
+            report.add(row)
     return report.finish()
 
 

@@ -39,6 +39,18 @@ def add_backend_option(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_jobs_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--jobs", type=positive, default=1, help="compile in this many processes; time one by one"
+    )
+
+
+def check_jobs(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    """Inductor picks block sizes by timing, and compiling on a CPU slows what is timed there."""
+    if options.jobs > 1 and (options.device != "cuda" or "inductor" in compiled_backends(options)):
+        parser.error("--jobs needs --device cuda and --no-inductor")
+
+
 def compiled_backends(options: argparse.Namespace) -> list[str]:
     """The backend under test, which comes first, and its peer."""
     alone = options.no_inductor or options.backend == "inductor"

@@ -17,19 +17,20 @@ from dataclasses import asdict, dataclass
 from torch import Tensor
 
 from benchmarks import timing
-from benchmarks.caches import precompile
-from benchmarks.compare import Comparison, compile_afresh
+from benchmarks.compare import Comparison
 from benchmarks.families import FAMILIES
 from benchmarks.options import (
     DTYPES,
     add_backend_option,
+    add_jobs_option,
+    check_jobs,
     common_parser,
     compiled_backends,
     positive,
     select,
 )
 from benchmarks.report import Report, Row, describe_machine
-from benchmarks.worker import Worker
+from benchmarks.worker import Worker, measure_all
 
 POWERS_OF_TWO = (8, 32, 128, 1024, 4096, 16384, 65536, 262144)
 NEIGHBOURS = (7, 33, 127, 513, 1023, 4097, 32769, 262147)
@@ -53,10 +54,6 @@ class Point:
         return FAMILIES[self.function].build(rows, self.length, device, dtype)
 
 
-def compile_point(point: Point, mebibytes: int, device: str, backend: str) -> None:
-    compile_afresh(FAMILIES[point.function].fn, backend)(*point.inputs(device, mebibytes))
-
-
 def measure(point: Point, mebibytes: int, comparison: Comparison) -> Row:
     family, inputs = FAMILIES[point.function], point.inputs(comparison.device, mebibytes)
     row = comparison.run(family.fn, inputs, family.check_sample)
@@ -71,32 +68,26 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--mebibytes", type=positive, default=256, help="least size of an input (default: 256)"
     )
-    parser.add_argument(
-        "--precompile", type=positive, metavar="N", help="first fill the caches from N processes"
-    )
+    add_jobs_option(parser)
     options = parser.parse_args(arguments)
+    check_jobs(parser, options)
     grid = itertools.starmap(Point, itertools.product(FAMILIES, options.dtype, options.lengths))
     by_name = {point.name: point for point in grid}
     names = select(parser, by_name, options.filter)
-    points = [by_name[name] for name in names]
     backends = tuple(compiled_backends(options))
 
-    if options.precompile:
-        jobs = [
-            functools.partial(compile_point, point, options.mebibytes, options.device, backend)
-            for backend in backends
-            for point in points
-        ]
-        precompile(jobs, options.precompile)
     with Worker(options.device) as worker:
         conditions = worker.call(describe_machine, options.device)
         rate = worker.call(timing.copy_rate, options.device)
-        conditions |= {"input MiB": options.mebibytes, "copy GB/s": rate / 1e9}
-        comparison = Comparison(options.device, backends, rate)
-        report = Report(options, conditions, comparison.columns(), names)
-        for point in points:
-            row = worker.measure(point.name, measure, point, options.mebibytes, comparison)
-            report.add(row | asdict(point))
+    conditions |= {"input MiB": options.mebibytes, "copy GB/s": rate / 1e9}
+    comparison = Comparison(options.device, backends, rate)
+    report = Report(options, conditions, comparison.columns(), names)
+    cases = {
+        name: functools.partial(measure, by_name[name], options.mebibytes, comparison)
+        for name in names
+    }
+    for row in measure_all(options.device, options.jobs, cases):
+        report.add(row | asdict(by_name[row["name"]]))
     return report.finish()
 
 

@@ -1,11 +1,16 @@
-"""Measuring in a child process, so that a crash or a ruined CUDA context costs only one case."""
+"""Measuring in child processes, so that a crash or a ruined CUDA context costs only one case."""
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import multiprocessing
+import os
+import queue
+import tempfile
 import traceback
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, Self, TypeVar
 
@@ -20,18 +25,19 @@ SPAWN = multiprocessing.get_context("spawn")
 class Worker:
     """One child process, started when first needed and replaced when it can go no further."""
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, environment: Mapping[str, str] | None = None) -> None:
         self.device = device
+        self._environment = environment or {}
         self._pool: ProcessPoolExecutor | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._stop()
+        self.stop()
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
-        self._pool = self._pool or ProcessPoolExecutor(1, SPAWN)
+        self._pool = self._pool or ProcessPoolExecutor(1, SPAWN, _set_up, (self._environment,))
         return self._pool.submit(function, *arguments).result()
 
     def measure(self, name: str, function: Callable[..., Row], *arguments: Any) -> Row:
@@ -44,13 +50,39 @@ class Worker:
             try:
                 self.call(synchronize, self.device)
             except RuntimeError:
-                self._stop()
+                self.stop()
         return {"name": name, **row}
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
         if self._pool:
             self._pool.shutdown()
         self._pool = None
+
+
+def measure_all(device: str, jobs: int, cases: Mapping[str, Callable[[], Row]]) -> Iterator[Row]:
+    """The rows in order. Workers compile side by side, and take turns on the device."""
+    with contextlib.ExitStack() as stack:
+        idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        for _ in range(jobs):
+            idle.put(stack.enter_context(Worker(device)))
+
+        def measure(name: str) -> Row:
+            worker = idle.get()
+            try:
+                return worker.measure(name, cases[name])
+            finally:
+                idle.put(worker)
+
+        yield from stack.enter_context(ThreadPoolExecutor(jobs)).map(measure, cases)
+
+
+@contextlib.contextmanager
+def own_turn() -> Iterator[None]:
+    """No other benchmark process checks or times meanwhile. One that dies gives up its turn."""
+    path = os.path.join(tempfile.gettempdir(), f"fusewright-benchmark-{os.getuid()}.lock")
+    with open(path, "a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def describe_error(error: Exception) -> str:
@@ -59,6 +91,11 @@ def describe_error(error: Exception) -> str:
     if not isinstance(error, AssertionError) or not lines:
         traceback.print_exception(error, limit=-6)
     return f"{type(error).__name__}: {' '.join(lines[:2])}"[:300]
+
+
+def _set_up(environment: Mapping[str, str]) -> None:
+    os.environ.update(environment)
+    tempfile.tempdir = None
 
 
 def _row_or_error(function: Callable[..., Row], *arguments: Any) -> Row:

@@ -126,6 +126,7 @@ def test_failed_rows_set_the_exit_status_and_stay_out_of_the_summary(tmp_path, c
     [
         (["--filter", "nothing"], "matches none of: bias_gelu"),
         (["--filter", "("], "no regular expression"),
+        (["--jobs", "2"], "--jobs needs"),
         (["--shrink", "0"], "expected a positive integer"),
         (["--json", "no/such/folder.json"], "existing folder"),
     ],
@@ -153,11 +154,10 @@ def test_a_worker_that_dies_is_replaced():
 
 
 @pytest.mark.slow
-def test_sweep_precompiles_and_is_plotted(tmp_path, capsys):
-    sizes = ["--mebibytes", "1", "--lengths", "7", "33", "--precompile", "1"]
+def test_sweep_is_plotted(tmp_path):
+    sizes = ["--mebibytes", "1", "--lengths", "7", "33"]
     status, rows = run(sweep, [*QUICK, *sizes, "--filter", "softmax/float32"], tmp_path)
     assert (status, [row["length"] for row in rows]) == (0, [7, 33])
-    assert "precompiled 2 of 2" in capsys.readouterr().out
     plot.main([str(tmp_path / "results.json"), str(tmp_path / "sweep.svg")])
     assert "aot_eager, float32" in (tmp_path / "sweep.svg").read_text()
 
