@@ -43,18 +43,24 @@ CASES = {
     "pointwise-odd-rows": (lambda x: x + x[0] * x[:, :1], (9, 301), BF16, "peel"),
     "pointwise-short-rows": (lambda x: x + x[0] * x[:, :1], (301, 33), BF16, "peel"),
     "pointwise-shifted": (shifted, (9, 257), BF16, "vector"),
+    "pointwise-table": (lambda x: x * x[0] + 1, (12, 67, 520), BF16, "split(i0, 4)"),
     "pointwise-widening": (lambda x: (x.float(), x > 0), (9, 256), BF16, "vector"),
     "transpose": (transposed, (136, 200), BF16, "unswitch"),
     "transpose-odd": (transposed, (231, 201), BF16, "unswitch"),
     "transpose-odd-rows": (transposed, (2, 200, 201), F32, "unswitch"),
     "transpose-from-short": (transposed, (2501, 7), BF16, "unswitch"),
     "transpose-to-short": (transposed, (6, 3001), F32, "unswitch"),
+    "transpose-from-run": (transposed, (1001, 127), BF16, "peel"),
+    "transpose-to-run": (transposed, (33, 1001), BF16, "unswitch"),
+    "transpose-stacked": (transposed, (77, 16, 16), BF16, "unswitch"),
+    "transpose-stacked-odd": (transposed, (1001, 5, 7), BF16, "unswitch"),
+    "transpose-interleaved": (lambda x: F.pixel_shuffle(x, 2), (3, 8, 21, 40), BF16, "unswitch"),
     "transpose-both-layouts": (both_layouts, (200, 264), F32, "unswitch"),
     "rows-in-a-warp": (softmax, (333, 40), BF16, "registers"),
     "rows-in-a-block": (softmax, (301, 2056), BF16, "registers"),
     "rows-peeled": (layer_norm, (301, 1001), BF16, "peel"),
     "rows-short": (softmax, (9001, 7), BF16, "unswitch"),
-    "rows-short-shared": (layer_norm, (1301, 101), BF16, "unswitch"),
+    "rows-short-shared": (layer_norm, (1301, 77), BF16, "unswitch"),
     "rows-short-sum": (lambda x: x.sum(-1), (3001, 33), BF16, "unswitch"),
     "rows-staged": (layer_norm, (3, 40_000), BF16, "scratch"),
     "rows-cluster": (softmax, (3, 100_003), BF16, "cluster"),
@@ -72,6 +78,7 @@ CASES = {
     "columns-few-rows": (lambda x: x.sum(1), (30, 5, 520), F32, "unroll"),
     "columns-variance": (lambda x: x.var(0), (1001, 16), F32, "thread"),
     "columns-held": (lambda x: x.softmax(1), (3, 100, 72), BF16, "registers"),
+    "columns-held-alone": (lambda x: x.softmax(1), (3, 21, 1000), BF16, "registers"),
     "columns-staged": (lambda x: x.softmax(0), (3001, 40), BF16, "scratch"),
     "columns-too-long": (lambda x: (x - x.mean(0)) / x.std(0), (70_001, 8), F32, "rfactor"),
     "both-short": (layer_norm_backward, (1501, 8), BF16, "prefetch"),
@@ -124,6 +131,19 @@ def test_a_scheduler_is_right_with_64_bit_indices(name, cuda_target, monkeypatch
     fn, (rows, *shape), dtype, _ = CASES[name]
     cuda_target.check(fn, cuda_target.randn(rows + 2, *shape, dtype=dtype))
     assert "(i64)" in cuda_target.runners[0].variants[-1].sources[0]
+
+
+def test_a_shared_divisor_gives_the_correctly_rounded_quotient(cuda_target):
+    special = torch.tensor([0.0, -0.0, torch.inf, -torch.inf, torch.nan, 1, -3, 1e30])
+    scales = torch.logspace(-15, 15, 248)
+    x = torch.cat([special, torch.randn(248) * scales]).repeat(67, 1).to(cuda_target.device)
+    tiny = torch.tensor([1e-42, -1e-38, 1e-31])
+    divisors = torch.cat([special[:-1], tiny, torch.randn(57) * scales[:228:4]])
+    divisors = divisors[:, None].to(cuda_target.device)
+    actual = cuda_target.compile(lambda x, y: x / y)(x, divisors)
+    torch.testing.assert_close(actual, x / divisors, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(actual.nan_to_num().signbit(), (x / divisors).nan_to_num().signbit())
+    assert "divide_by_shared" in cuda_target.runners[0].variants[-1].sources[0]
 
 
 @pytest.mark.gpu

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
+from fusewright.cuda.device import VECTOR_BYTES
 from fusewright.cuda.spelling import TYPES, from_bits, literal, pack, to_bits, unpack
 from fusewright.ir import dtypes
 from fusewright.ir.dtypes import HALVES
@@ -172,6 +173,8 @@ class _Emitter:
             self._compute_pairs(result, function, operands)
         else:
             spelling = _INDEX_FUNCTIONS.get(function) or FUNCTIONS[function].cuda.of(source)
+            if function == "div" and source is torch.float32 and _is_shared(operands[1], count):
+                spelling = "divide_by_shared({0}, {1})"
             assert spelling is not None, f"{function} has no CUDA spelling for {source}"
             unsigned = "u64" if source.itemsize == 8 else "unsigned"
             lanes = zip(*(self._of(operand, count) for operand in operands), strict=True)
@@ -224,9 +227,9 @@ class _Emitter:
     def _read(self, result: Register, address: Address) -> None:
         name, width = f"v{result.number}", _words_at_once(address)
         words = []
-        if width < 2 and address.has_room is not None and _is_uniform(address):
+        if width < 2 and _is_whole_vector(address):
             mask = "true" if address.mask is None else self._of(address.mask, 1)[0]
-            arguments = f"&{self._element(address, 0)}, {mask}, {self._of(address.has_room, 1)[0]}"
+            arguments = f"&{self._element(address, 0)}, {mask}"
             self._line(f"const Words<4> {name}w = read_unaligned({arguments});")
             words = [f"{name}w.at[{i}]" for i in range(4)]
         elif not width:
@@ -306,6 +309,15 @@ def _slots(variable: Variable) -> list[str]:
 
 def _is_uniform(address: Address) -> bool:
     return address.offset.lanes == 1 and (address.mask is None or address.mask.lanes == 1)
+
+
+def _is_whole_vector(address: Address) -> bool:
+    fills = address.lanes * address.buffer.dtype.itemsize == VECTOR_BYTES
+    return fills and _is_uniform(address) and address.buffer.memory is Memory.GLOBAL
+
+
+def _is_shared(operand: Operand, lanes: int) -> bool:
+    return isinstance(operand, Immediate) or operand.lanes < lanes
 
 
 def _words_at_once(address: Address) -> int:

@@ -12,26 +12,33 @@ ROUTINE unsigned low_word(u64 x) { return (unsigned)x; }
 ROUTINE unsigned high_word(u64 x) { return (unsigned)(x >> 32); }
 ROUTINE u64 joined(unsigned low, unsigned high) { return (u64)high << 32 | low; }
 
-// Sixteen bytes from any element, cut out of the two aligned vectors that hold them.
-template <typename T> ROUTINE Words<4> read_unaligned(const T* p, bool wanted, bool has_room) {
+// Sixteen bytes from any element: the aligned vector that holds the first, then the bytes that it
+// lacks in aligned pieces. Nothing past the last is touched, and no branch holds up other reads.
+template <typename T> ROUTINE Words<4> read_unaligned(const T* p, bool wanted) {
   const unsigned skew = (u64)p & 15;
-  const Words<4>* aligned = (const Words<4>*)((const u8*)p - skew);
-  Words<4> low = {}, high = {};
-  if (wanted) low = aligned[0];
-  if (wanted && has_room) high = aligned[1];
-  if (wanted && !has_room) {
-#pragma unroll 1
-    for (int i = skew; i-- > 0;) {
-      high = {{high.at[0] << 8 | ((const u8*)aligned)[16 + i], funnel(high.at[0], high.at[1], 24),
-               funnel(high.at[1], high.at[2], 24), funnel(high.at[2], high.at[3], 24)}};
-    }
-  }
+  const u8* start = (const u8*)p - skew;
+  Words<4> w = {};
+  Words<2> two = {};
+  unsigned one = 0, half = 0, byte = 0;
+  if (wanted) w = *(const Words<4>*)start;
+  if (wanted && skew & 8) two = *(const Words<2>*)(start + 16);
+  if (wanted && skew & 4) one = *(const unsigned*)(start + 16 + (skew & 8));
+  if (wanted && sizeof(T) < 4 && skew & 2) half = *(const u16*)(start + 16 + (skew & 12));
+  if (wanted && sizeof(T) < 2 && skew & 1) byte = start[16 + (skew & 14)];
   const bool far = skew & 8, odd = skew & 4;
-  const unsigned a = far ? low.at[2] : low.at[0], b = far ? low.at[3] : low.at[1], c = far ? high.at[0] : low.at[2];
-  const unsigned d = far ? high.at[1] : low.at[3], e = far ? high.at[2] : high.at[0], f = far ? high.at[3] : high.at[1];
-  const unsigned w[] = {odd ? b : a, odd ? c : b, odd ? d : c, odd ? e : d, odd ? f : e};
-  const unsigned bits = sizeof(T) < 4 ? 8 * (skew & 3) : 0;
-  return {{funnel(w[0], w[1], bits), funnel(w[1], w[2], bits), funnel(w[2], w[3], bits), funnel(w[3], w[4], bits)}};
+  w = {{far ? w.at[2] : w.at[0], far ? w.at[3] : w.at[1], far ? two.at[0] : w.at[2], far ? two.at[1] : w.at[3]}};
+  w = {{odd ? w.at[1] : w.at[0], odd ? w.at[2] : w.at[1], odd ? w.at[3] : w.at[2], odd ? one : w.at[3]}};
+  const unsigned bits = sizeof(T) < 4 ? 8 * (skew & 3) : 0, rest = half | byte << 8 * (skew & 2);
+  return {{funnel(w.at[0], w.at[1], bits), funnel(w.at[1], w.at[2], bits), funnel(w.at[2], w.at[3], bits), funnel(w.at[3], rest, bits)}};
+}
+
+// For a divisor that many quotients share: by its rounded reciprocal, mended by the exact remainder.
+// Unlike the built-in division it does not branch. The last bit can differ at the ends of the range.
+ROUTINE float divide_by_shared(float x, float divisor) {
+  const float scale = fabs(divisor) < 0x1p-100f ? 0x1p64f : 1;  // Or the reciprocal could overflow.
+  const float reciprocal = 1 / (divisor * scale), rough = x * scale * reciprocal;
+  const float mended = fma(fma(-rough, divisor * scale, x * scale), reciprocal, rough);
+  return fabs(mended) > 0 ? mended : rough;
 }
 
 ROUTINE float widen_bfloat16(u16 x) { return __uint_as_float((unsigned)x << 16); }

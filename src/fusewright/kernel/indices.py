@@ -68,22 +68,17 @@ class Indices:
         """`lanes` elements at `index`: consecutive if that can be shown, else one offset a lane."""
         if buffer.memory is Memory.SHARED:
             self._builder.allocate(buffer)
-        lane, alignment, has_room = self._lane, 1, None
+        lane, alignment = self._lane, 1
         consecutive = lanes > 1 and lane is not None and coefficient(index, lane) == 1
         if consecutive := consecutive and all(lookup.lanes == 1 for lookup in lookups):
             assert lane is not None
             index -= lane
             alignment = self._aligned_to(buffer, index, lanes)
-            is_whole = lanes * buffer.dtype.itemsize == self._alignment and self._sizes.knows(
-                buffer.size
-            )
-            if alignment < lanes and is_whole and buffer.memory is Memory.GLOBAL:
-                has_room = self.is_negative(index + 2 * lanes - 1 - buffer.size, lookups)
         displacement = terms_of(index).get((), 0)
         offset = self.value(index - displacement, lookups)
         if not consecutive and offset.lanes < lanes:
             offset = self._builder.shuffle([offset], [0] * lanes)
-        return Address(buffer, offset, displacement, lanes, mask, alignment, has_room)
+        return Address(buffer, offset, displacement, lanes, mask, alignment)
 
     def lanes_of(self, index: Int, operands: Sequence[Operand | None]) -> int:
         own = self._lane.extent if self._lane is not None and self._lane in symbols(index) else 1

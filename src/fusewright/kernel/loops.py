@@ -70,8 +70,6 @@ class Address:
     mask: Operand | None = None
     alignment: int = 1
     """Consecutive elements start on a multiple of this many."""
-    has_room: Operand | None = None
-    """If they are not fully aligned: whether the buffer goes on for as many elements again."""
 
 
 @dataclass(frozen=True)

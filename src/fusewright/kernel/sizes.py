@@ -27,10 +27,6 @@ class SizeClass:
         self.remainders: dict[Buffer, tuple[int, int]] = {}
         """For each buffer whose alignment matters: a modulus, and its address modulo that."""
 
-    def knows(self, value: Int) -> bool:
-        """Whether the kernel is given every size that `value` depends on."""
-        return symbolic.symbols(value) <= self._values.keys()
-
     def at_most(self, value: Int, limit: int) -> bool:
         if symbolic.bounds(value)[1] <= limit or symbolic.bounds(value)[0] > limit:
             return symbolic.bounds(value)[1] <= limit

@@ -43,7 +43,8 @@ def _merge_moments(a: State, b: State) -> State:
     """Chan's update of (mean, sum of squared deviations, count)."""
     count = a[2] + b[2]
     one = constant(1, count.dtype)
-    share = b[2] / where(compare("lt", count, one), one, count)
+    # Cheaper than a division, and still exactly 1 where the first side is empty.
+    share = where(compare("lt", a[2], one), one, b[2] * apply("approximate_reciprocal", count))
     gap = b[0] - a[0]
     step = gap * share
     return a[0] + step, a[1] + b[1] + gap * a[2] * step, count

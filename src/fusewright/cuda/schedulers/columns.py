@@ -14,7 +14,7 @@ from fusewright.cuda.schedulers.layout import (
     merged,
     power_of_two,
 )
-from fusewright.cuda.schedulers.rows import HELD_BYTES, in_shared_memory
+from fusewright.cuda.schedulers.rows import held_elements, in_shared_memory
 from fusewright.cuda.schedulers.vectors import Vectors, choose_vectors, reads_in_flight
 from fusewright.ir.scalar import Scalar
 from fusewright.ir.symbolic import product
@@ -24,6 +24,11 @@ from fusewright.kernel.schedule import Schedule, Storage, swept_axes
 from fusewright.kernel.sizes import SizeClass
 
 THREADS = 256
+RUN = 32
+FEWEST_LANES = 2
+HELD_ROWS = 16
+MOST_MERGED = 4096
+"""States that the threads of a cluster may merge for each column vector; then it is read again."""
 WHOLE_WIDTH = 128
 """Up to this many vectors, a block takes all of the innermost axis and reads one run of memory."""
 
@@ -42,18 +47,13 @@ def schedule_columns(part: Part, sizes: SizeClass, device: Device) -> Schedule:
     if sweeps.count_sweeps(part, swept) > 1:
         held = sweeps.with_two_pass_moments(part, swept)
         crossing = sweeps.crossing_values(held, swept)
-        most = max(
-            min(HELD_BYTES // (vectors.lanes * sum(x.dtype.itemsize for x in crossing) or 1), 16), 1
-        )
-        narrowest = min(WARP // min(vectors.lanes, 8), power_of_two(kept))
-        if (threads := power_of_two(ceil(length, most))) * narrowest <= 2 * THREADS:
-            along = Along(threads, ceil(length, threads))
-            across = Across(max(THREADS // threads, narrowest))
-            return _apply(held, sizes, vectors, along, across, None, crossing, Storage.REGISTERS)
+        if layout := _in_registers(crossing, vectors, length, kept * vectors.lanes):
+            return _apply(held, sizes, *layout, None, crossing, Storage.REGISTERS)
+        narrowest = _fewest_across(vectors.lanes, kept)
         loads = sweeps.streamed_loads(held, swept)
         vector_bytes = vectors.lanes * sum(load.dtype.itemsize for load in loads)
         staged = in_shared_memory(length, vector_bytes, ceil(kept, narrowest), device, narrowest)
-        if loads and staged is not None and staged.cluster * staged.threads * vectors.lanes <= 4096:
+        if loads and staged and staged.cluster * staged.threads * vectors.lanes <= MOST_MERGED:
             return _apply(
                 held, sizes, vectors, staged, Across(narrowest), None, loads, Storage.SCRATCH
             )
@@ -88,6 +88,27 @@ def schedule_columns(part: Part, sizes: SizeClass, device: Device) -> Schedule:
     if threads * across.threads < THREADS // 2:
         across, width = Across(THREADS // threads), None
     return _apply(part, sizes, vectors, along, across, width)
+
+
+def _fewest_across(lanes: int, vectors: int) -> int:
+    """Enough threads side by side to use whole sectors of memory."""
+    return min(RUN // min(lanes, 8), power_of_two(vectors))
+
+
+def _in_registers(
+    crossing: Sequence[Scalar], widest: Vectors, length: int, columns: int
+) -> tuple[Vectors, Along, Across] | None:
+    """Each lane is merged across threads, so a thread takes many rows of few lanes if it can."""
+    values, lanes = held_elements(crossing), widest.lanes
+    while lanes > FEWEST_LANES and values // lanes < min(length, HELD_ROWS):
+        lanes //= 2
+    most = max(min(values // lanes, 2 * HELD_ROWS), 1)
+    threads = 1 if 2 * length <= 3 * most else power_of_two(ceil(length, most))
+    across = _fewest_across(lanes, ceil(columns, lanes))
+    if threads * across > 2 * THREADS:
+        return None
+    along = Along(threads, ceil(length, threads))
+    return Vectors(widest.axis, lanes), along, Across(max(THREADS // threads, across))
 
 
 def _apply(

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from fusewright.cuda.device import Device
 from fusewright.cuda.schedulers.layout import Across, divide_across, merged
 from fusewright.cuda.schedulers.vectors import choose_vectors, reads_in_flight, vectors_across_rows
-from fusewright.kernel.form import Part
-from fusewright.kernel.schedule import Schedule
+from fusewright.ir.scalar import Load
+from fusewright.ir.symbolic import Axis, product
+from fusewright.kernel.form import Part, typical_bytes
+from fusewright.kernel.schedule import Loop, Schedule
 from fusewright.kernel.sizes import SizeClass
 
-THREADS = 128
+THREADS = 256
+"""With fewer, the rate at which the GPU starts blocks is what limits a light kernel."""
 BYTES_IN_FLIGHT = 32
 """For each thread. With nothing to wait for but memory, a full multiprocessor needs no more."""
+CACHED_BYTES = 64 * 1024
+TABLE_USES = 4
 
 
 def schedule_pointwise(part: Part, sizes: SizeClass, device: Device) -> Schedule:
@@ -22,10 +29,24 @@ def schedule_pointwise(part: Part, sizes: SizeClass, device: Device) -> Schedule
     outer, inner = list(part.axes[:-1]), part.axes[-1]
     if vectors.start is None and (spanning := vectors_across_rows(part, vectors, sizes)):
         vectors, inner = spanning, schedule.merge(outer.pop(), inner)
-    loop = merged(schedule, [*outer, vectors.apply(schedule, inner)])
     unroll = min(reads_in_flight(part, vectors.lanes, BYTES_IN_FLIGHT), 8)
+    count = product(loop.extent for loop in (*outer, inner))
     # Small work is over sooner if every multiprocessor has some.
-    if isinstance(loop.extent, int) and loop.extent <= device.multiprocessors * 1024:
+    if isinstance(count, int) and count <= device.multiprocessors * 1024 * vectors.lanes:
         unroll = 1
+    elif vectors.start is None and (axis := _repeats_a_table(part, outer, sizes)) is not None:
+        outer[outer.index(axis)], copies = schedule.split(axis, TABLE_USES)
+        schedule.bind(copies, Loop.UNROLL)
+        unroll = max(unroll // TABLE_USES, 1)
+    loop = merged(schedule, [*outer, vectors.apply(schedule, inner)])
     divide_across(schedule, loop, Across(THREADS, unroll))
     return schedule
+
+
+def _repeats_a_table(part: Part, outer: Sequence[Axis], sizes: SizeClass) -> Axis | None:
+    """A large broadcast, such as rotary angles, does not stay in L1. Threads reuse their share."""
+    tables = [
+        x for x in part.find(Load) if part.axes[-1] in x.axes and typical_bytes(x) > CACHED_BYTES
+    ]
+    absent = (axis for axis in reversed(outer) if any(axis not in x.axes for x in tables))
+    return next((x for x in absent if sizes.at_most(x.extent % TABLE_USES, 0)), None)

@@ -35,7 +35,7 @@ FILLING_THREADS = 8
 def schedule_ragged(part: Part, sizes: SizeClass) -> Schedule | None:
     if (slots := ragged_slots(part, sizes)) is None:
         rows = skipped_rows(part)
-        return rows and _fill_rows(part, sizes, rows)
+        return None if rows is None else _fill_rows(part, sizes, rows)
     if swept_axes(part) <= {slots.axis}:
         return _slots_innermost(part, sizes, slots)
     return _reduce_each_slot(part, sizes, slots)

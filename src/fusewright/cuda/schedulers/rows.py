@@ -35,7 +35,7 @@ REGISTER_VECTORS = 2048
 """Longer rows leave room for only one block, which cannot read while it computes."""
 STAGED_BYTES = 56 * 1024
 """Shared memory for one block, such that four fit and some always have reads in flight."""
-STAGED_THREADS = 256
+STAGED_THREADS = 384
 LOOP_COST = 0.15
 """Of one step of a loop along the row, beside the work on one vector."""
 STREAMING_THREADS = 256
@@ -72,6 +72,13 @@ def fewest_threads(vectors: Vectors) -> int:
     return 2 * vectors.lanes if vectors.start is not None else 8 if vectors.lanes > 1 else 4
 
 
+def held_elements(crossing: Sequence[Scalar]) -> int:
+    """For how many elements one thread can keep these values in registers."""
+    # A value that is made from another takes its place, so the widest counts twice over at most.
+    widths = [value.dtype.itemsize for value in crossing]
+    return HELD_BYTES // max(min(sum(widths), 2 * max(widths, default=0) - 2), *widths, 1)
+
+
 def in_shared_memory(
     count: int, vector_bytes: int, rows: int, device: Device, across: int = 1
 ) -> Along | None:
@@ -89,7 +96,7 @@ def in_shared_memory(
     most = (
         STAGED_THREADS
         if size <= STAGED_BYTES and rows * cluster > device.multiprocessors
-        else 2 * STAGED_THREADS
+        else MAX_THREADS // 2
     ) // across
     step = max(WARP // across, 1)
     options = [
@@ -108,10 +115,7 @@ def in_shared_memory(
 def _in_registers(
     crossing: Sequence[Scalar], vectors: Vectors, count: int, rows: int, unroll: int, device: Device
 ) -> Along | None:
-    # A value that is made from another takes its place, so the widest counts twice over at most.
-    widths = [value.dtype.itemsize for value in crossing]
-    held = vectors.lanes * max(min(sum(widths), 2 * max(widths, default=0) - 2), *widths, 1)
-    most = max(min(HELD_BYTES // held, 16), 1)
+    most = max(min(held_elements(crossing) // vectors.lanes, 16), 1)
     if rows <= device.multiprocessors:
         return fit_threads(count, range(1, most + 1), MAX_THREADS // 2, WARP) or _few_long(
             count, most, rows, device

@@ -31,6 +31,10 @@ SMALLEST_BLOCK = 256
 ELEMENTS = 16
 """Columns for each thread. Their sums and one row's values fill its 128 registers."""
 RESIDENT_THREADS = 512
+MOST_THREADS = 512
+MOST_CLUSTER = 8
+ROWS = 1
+STRIP = 256
 WAVE_COST = 0.05
 BYTES_AHEAD = 96 * 1024
 """For each multiprocessor."""
@@ -51,7 +55,7 @@ def schedule_rows_and_columns(part: Part, sizes: SizeClass, device: Device) -> S
         if along.chunk == along.threads * along.unroll
         else 1
     )
-    unroll = 1 if vectors.start is not None else max(min(most // along.unroll, 4), 1)
+    unroll = 1 if vectors.start is not None else max(min(most // along.unroll, 4), ROWS)
     resident = max(RESIDENT_THREADS // (threads * along.threads), 1)
     blocks = max(device.resident(along.cluster) * resident // along.partials, 1)
     rows = sizes.rough(product(axis.extent for axis in kept), blocks * threads * unroll * 4)
@@ -107,10 +111,10 @@ def _fullest_waves(resident: int, period: int) -> int:
 
 def _along(count: int, most: int, fewest: int, device: Device) -> Along:
     unrolls = range(most, 0, -1)
-    cluster = ceil(count, most * RESIDENT_THREADS)
-    if cluster <= min(device.largest_cluster, 8):
-        along = fit_threads(ceil(count, cluster), unrolls, RESIDENT_THREADS, fewest)
+    cluster = ceil(count, most * MOST_THREADS)
+    if cluster <= min(device.largest_cluster, MOST_CLUSTER):
+        along = fit_threads(ceil(count, cluster), unrolls, MOST_THREADS, fewest)
         assert along is not None
         return Along(along.threads, along.unroll, cluster)
     # The row fits nowhere: blocks take a strip of columns each, and a later launch reads it again.
-    return Along(SMALLEST_BLOCK, most, partials=ceil(count, most * SMALLEST_BLOCK))
+    return Along(STRIP, most, partials=ceil(count, most * STRIP))

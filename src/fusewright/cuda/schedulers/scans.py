@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fusewright.cuda.device import MAX_THREADS, Device
+from fusewright.cuda.device import MAX_THREADS, WARP, Device
 from fusewright.cuda.schedulers.layout import (
     Across,
     Along,
@@ -12,7 +12,7 @@ from fusewright.cuda.schedulers.layout import (
     merged,
     power_of_two,
 )
-from fusewright.cuda.schedulers.vectors import choose_vectors, reads_in_flight
+from fusewright.cuda.schedulers.vectors import Vectors, choose_vectors, reads_in_flight
 from fusewright.ir.scalar import Scan
 from fusewright.ir.symbolic import product
 from fusewright.kernel.form import Part
@@ -20,6 +20,11 @@ from fusewright.kernel.schedule import Schedule
 from fusewright.kernel.sizes import SizeClass
 
 THREADS = 128
+MOST_THREADS = 512
+SPARE = 512
+COLUMNS = 64
+SHARED_COLUMN_LANES = 2
+"""Threads that share columns exchange each lane, so each takes many rows of few lanes."""
 
 
 def chunk_length(part: Part, sizes: SizeClass, device: Device) -> int | None:
@@ -28,7 +33,7 @@ def chunk_length(part: Part, sizes: SizeClass, device: Device) -> int | None:
     along, *others = scan.order
     is_inner = along is part.axes[-1]
     length, rows = (
-        (4096, device.multiprocessors) if is_inner else (128, device.multiprocessors * 256)
+        (4096, device.multiprocessors) if is_inner else (128, device.multiprocessors * COLUMNS)
     )
     if others or sizes.at_most(along.extent, 16 * length):
         return None
@@ -44,26 +49,42 @@ def schedule_scan(part: Part, sizes: SizeClass, device: Device) -> Schedule:
     order = scan.order
     kept = [axis for axis in part.axes if axis not in scan.over]
     vectors = choose_vectors(part, part.axes[-1], sizes, may_peel=False)
-    is_inner = part.axes[-1] is order[-1]
     length = sizes.rough(product(axis.extent for axis in order), 1 << 16)
     rows = sizes.rough(product(axis.extent for axis in kept), device.multiprocessors * MAX_THREADS)
-    lanes = 1
-    if is_inner or part.axes[-1] in kept:
-        (order if is_inner else kept)[-1], lanes = vectors.apply(schedule), vectors.lanes
-    unroll = min(reads_in_flight(part, lanes), 4)
-    if is_inner:
-        most = MAX_THREADS // 2 if rows <= device.multiprocessors else THREADS
-        threads = min(power_of_two(ceil(length, lanes * unroll)), most)
+    if is_inner := part.axes[-1] is order[-1]:
+        along, across = _for_rows(part, vectors.lanes, length, rows, device)
+        order[-1] = vectors.apply(schedule)
     else:
-        # Too few columns to fill the device: threads share each one as well.
-        spare = device.multiprocessors * MAX_THREADS * lanes // (4 * rows)
-        threads = min(power_of_two(spare + 1) // 2 or 1, power_of_two(ceil(length, unroll)))
-        threads = min(threads, THREADS if kept else MAX_THREADS // 2)
-    along = Along(
-        threads, min(unroll, ceil(length, threads * (lanes if is_inner else 1))), trips=None
-    )
+        lanes = vectors.lanes if part.axes[-1] in kept else 1
+        if rows < device.multiprocessors * MAX_THREADS:
+            lanes = min(lanes, SHARED_COLUMN_LANES)
+        along, across = _for_columns(part, lanes, length, rows, device)
+        if lanes > 1:
+            kept[-1] = Vectors(vectors.axis, lanes).apply(schedule)
     team = divide_along(schedule, merged(schedule, order), along)
     if kept:
-        others = divide_across(schedule, merged(schedule, kept), Across(max(THREADS // threads, 1)))
+        others = divide_across(schedule, merged(schedule, kept), across)
         schedule.reorder(*((others, team) if is_inner else (team, others)))
     return schedule
+
+
+def _for_rows(
+    part: Part, lanes: int, length: int, rows: int, device: Device
+) -> tuple[Along, Across]:
+    unroll = min(reads_in_flight(part, lanes), 4)
+    most = MOST_THREADS if rows <= device.multiprocessors else THREADS
+    threads = min(power_of_two(ceil(length, lanes * unroll)), most)
+    along = Along(threads, min(unroll, ceil(length, threads * lanes)), trips=None)
+    return along, Across(max(THREADS // threads, 1))
+
+
+def _for_columns(
+    part: Part, lanes: int, length: int, columns: int, device: Device
+) -> tuple[Along, Across]:
+    """If the columns are too few to fill the device, threads share each one as well."""
+    vectors, unroll = ceil(columns, lanes), reads_in_flight(part, lanes)
+    narrowest = min(WARP if vectors >= WARP * device.multiprocessors else 8, power_of_two(vectors))
+    spare = power_of_two(device.multiprocessors * SPARE // vectors + 1) // 2 or 1
+    threads = min(spare, power_of_two(ceil(length, unroll)), MOST_THREADS // narrowest)
+    along = Along(threads, min(unroll, ceil(length, threads)), trips=None)
+    return along, Across(max(THREADS // threads, narrowest))

@@ -7,7 +7,12 @@ from collections.abc import Mapping, Sequence
 from fusewright.cuda.device import VECTOR_BYTES, WARP, Device
 from fusewright.cuda.schedulers.layout import Along, ceil, divide_along, power_of_two
 from fusewright.cuda.schedulers.tiles import copy_tile, tile_loops
-from fusewright.cuda.schedulers.vectors import choose_vectors, consecutive_accesses, widest_lanes
+from fusewright.cuda.schedulers.vectors import (
+    Vectors,
+    choose_vectors,
+    consecutive_accesses,
+    widest_lanes,
+)
 from fusewright.ir import scalar
 from fusewright.ir.scalar import TRUE, Buffer, Load, Memory, Scalar
 from fusewright.ir.symbolic import Axis, known_divisor
@@ -83,8 +88,8 @@ def _copy(
     if not stores:
         return []
     schedule = Schedule(Part(part.axes, tuple(stores)), sizes)
-    rows, columns = tile_loops(schedule, lengths).values()
-    copy_tile(schedule, rows, columns, lanes, THREADS, is_run=True)
+    loops = list(tile_loops(schedule, lengths).values())
+    copy_tile(schedule, loops, Vectors(part.axes[-1], lanes), THREADS, is_run=True)
     return [schedule]
 
 
@@ -107,8 +112,7 @@ def _reduce_columns(part: Part, sizes: SizeClass, rows: int, length: int) -> Sch
     tiles, within = schedule.split(row, rows)
     schedule.rfactor(tiles)
     across = min(power_of_two(length), 8 if length < 3 * WARP // 2 else WARP)
-    unroll = max(8 // ceil(length, across), 1)
-    divide_along(schedule, within, Along(THREADS // across, unroll, trips=None))
+    divide_along(schedule, within, Along(THREADS // across, ceil(rows, THREADS // across)))
     repeats, threads = schedule.split(column, across)
     schedule.bind(repeats, Loop.UNROLL)
     schedule.bind(threads, Loop.THREAD)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from fusewright.cuda.schedulers.layout import Along, ceil, divide_along
-from fusewright.ir.symbolic import Axis, Int
+from fusewright.cuda.schedulers.layout import Along, ceil, divide_along, merged
+from fusewright.cuda.schedulers.vectors import Vectors
+from fusewright.ir.symbolic import Axis
 from fusewright.kernel.schedule import Loop, Schedule
 
 SECTOR_ELEMENTS = 16
@@ -28,27 +29,18 @@ def tile_loops(schedule: Schedule, lengths: Mapping[Axis, int]) -> dict[Axis, Ax
 
 
 def copy_tile(
-    schedule: Schedule,
-    rows: Axis,
-    columns: Axis,
-    lanes: int,
-    threads: int,
-    *,
-    is_run: bool,
-    start: Int | None = None,
+    schedule: Schedule, loops: Sequence[Axis], vectors: Vectors, threads: int, *, is_run: bool
 ) -> None:
-    """Spread a tile over the threads, with vectors along `columns`, or along both if `is_run`."""
-    if start is not None:
-        columns = schedule.rotate(columns, start, SECTOR_ELEMENTS)
-    loop = schedule.merge(rows, columns) if is_run else columns
-    if lanes > 1:
-        loop, lane = schedule.split(loop, lanes)
-        schedule.bind(lane, Loop.VECTOR)
-    if not is_run:
-        count = schedule.count(loop)
-        if lanes > 1 and count > RUN_VECTORS and count % RUN_VECTORS == 0:
-            outer, loop = schedule.split(loop, RUN_VECTORS)
-            rows = schedule.merge(outer, rows)
-        loop = schedule.merge(rows, loop)
-    divide_along(schedule, loop, Along(threads, ceil(schedule.sizes.bound(loop.extent), threads)))
+    """Spread a tile over the threads. Vectors lie along the last loop, or two if `is_run`."""
+    *outer, loop = loops
+    if vectors.start is not None and vectors.lanes == 1:
+        loop = schedule.rotate(loop, vectors.start, SECTOR_ELEMENTS)
+    else:
+        loop = vectors.apply(schedule, schedule.merge(outer.pop(), loop) if is_run else loop)
+    count = schedule.count(loop)
+    if not is_run and vectors.lanes > 1 and count > RUN_VECTORS and count % RUN_VECTORS == 0:
+        runs, loop = schedule.split(loop, RUN_VECTORS)
+        outer.insert(-1, runs)
+    loop = merged(schedule, [*outer, loop])
+    divide_along(schedule, loop, Along(threads, ceil(schedule.count(loop), threads)))
     schedule.unswitch()

@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 import itertools
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from fusewright.cuda.device import VECTOR_BYTES
 from fusewright.cuda.schedulers.layout import ceil, power_of_two
 from fusewright.cuda.schedulers.tiles import copy_tile, tile_loops
-from fusewright.cuda.schedulers.vectors import choose_vectors, consecutive_accesses, widest_lanes
+from fusewright.cuda.schedulers.vectors import (
+    Vectors,
+    choose_vectors,
+    consecutive_accesses,
+    widest_lanes,
+)
 from fusewright.ir import scalar
+from fusewright.ir.layout import flatten
 from fusewright.ir.scalar import Buffer, Load, Memory, Scalar
 from fusewright.ir.symbolic import Axis, Int, known_divisor, product
 from fusewright.kernel import sweeps
@@ -17,21 +26,29 @@ from fusewright.kernel.schedule import Schedule
 from fusewright.kernel.sizes import SizeClass
 
 SIDE = 64
-RAGGED = (64, 128, False)
+ODD_READ = ("wide", 64)
+ODD_WRITE = ("peel", 128)
+ODD_BELOW = 4
+LAYOUT = -1
 MOST_THREADS = 256
-LONGEST_WHOLE_SIDE = 192
-"""An axis up to this long is not cut, so that its tiles are single runs of memory."""
+LONGEST_RUN = 192
+"""An odd axis up to this long is not cut, so that its tiles are single runs of memory."""
 SMALLEST_TRANSPOSE = 16384
-MOST_SHARED_BYTES = 40 * 1024
+MOST_SHARED_BYTES = 80 * 1024
 
 
 @dataclass(frozen=True)
 class _Side:
-    axis: Axis
+    """How one phase goes through the tile."""
+
+    vectors: Vectors
     length: int
-    lanes: int
     is_run: bool = False
     """Whether the tile is one run of memory in this order, so that vectors may span its rows."""
+
+    @property
+    def position(self) -> Int:
+        return self.vectors.axis % self.length
 
 
 def schedule_transpose(part: Part, sizes: SizeClass) -> list[Schedule] | None:
@@ -42,60 +59,38 @@ def schedule_transpose(part: Part, sizes: SizeClass) -> list[Schedule] | None:
         return None
     read, written = crossing
     crossed = [x for x in part.accesses if written in x.axes and stride(x, read) == 1]
-    early = [s for s in part.stores if s in crossed]
-    late = [s for s in part.stores if s not in early]
+    late = [s for s in part.stores if s not in crossed]
     handed = _handed_over(part, late, crossed, read, written)
     if not late or not handed:
         return None
-    first = Part(part.axes, (*early, *(store(_UNPLACED, 0, x, part.axes) for x in handed)))
-    second = Part(part.axes, tuple(late)).rewritten(
-        known={x: scalar.constant(0, x.dtype) for x in handed}
+
+    def phases(index: Int, size: int) -> tuple[Part, Part]:
+        tiles = {x: Buffer(f"tile{n}", x.dtype, size, Memory.SHARED) for n, x in enumerate(handed)}
+        early = [s for s in part.stores if s not in late]
+        early += [store(tile, index, x, part.axes) for x, tile in tiles.items()]
+        known: dict[Scalar, Scalar] = {x: scalar.load(tile, index) for x, tile in tiles.items()}
+        return Part(part.axes, tuple(early)), Part(part.axes, tuple(late)).rewritten(known=known)
+
+    # The tile's layout follows from the global accesses, which do not depend on it.
+    sides = _sides(phases(0, 0), crossing, sizes)
+    lengths = {side.vectors.axis: side.length for side in sides}
+    stack = _stack(part, lengths)
+    index, size = _tile_layout(
+        *sorted(sides, key=lambda x: (not x.is_run, LAYOUT * _is_aligned(x)))
     )
-    lengths = _tile_lengths(read, written, sizes)
-    start = None
-    if (
-        choose_vectors(second, written, sizes, may_peel=False).lanes == 1
-        and lengths[written] == lengths[read] == SIDE
-    ):
-        lengths = {read: RAGGED[0], written: RAGGED[1]}
-        start = late[0].index if RAGGED[2] else None
-    sides = [
-        _side(first, read, written, lengths, sizes),
-        _side(second, written, read, lengths, sizes),
-    ]
-    index, size = _tile_layout(*sorted(sides, key=lambda side: (not side.is_run, side.lanes > 1)))
-    if size * sum(value.dtype.itemsize for value in handed) > MOST_SHARED_BYTES * 2:
+    index += size * flatten([axis % n for axis, n in stack.items()], list(stack.values()))
+    size *= math.prod(stack.values())
+    if size * sum(value.dtype.itemsize for value in handed) > MOST_SHARED_BYTES:
         return None
-    tiles = {x: Buffer(f"tile{n}", x.dtype, size, Memory.SHARED) for n, x in enumerate(handed)}
-    first = Part(
-        part.axes, (*early, *(store(tile, index, x, part.axes) for x, tile in tiles.items()))
-    )
-    second = Part(part.axes, tuple(late)).rewritten(
-        known={x: scalar.load(t, index) for x, t in tiles.items()}
-    )
-    elements = lengths[read] * lengths[written]
-    threads = min(
-        max(power_of_two(ceil(elements, 4 * max(side.lanes for side in sides) * 2) + 1), 128),
-        MOST_THREADS,
-    )
-    phases = []
-    for phase, side, other in ((first, sides[0], sides[1]), (second, sides[1], sides[0])):
-        schedule = Schedule(phase, sizes)
+    lengths |= stack
+    vectors = ceil(math.prod(lengths.values()), max(side.vectors.lanes for side in sides))
+    threads = MOST_THREADS if vectors >= 4 * MOST_THREADS else MOST_THREADS // 2
+    schedules = [Schedule(phase, sizes) for phase in phases(index, size)]
+    for schedule, side, other in zip(schedules, sides, crossing[::-1], strict=True):
         loops = tile_loops(schedule, lengths)
-        copy_tile(
-            schedule,
-            loops[other.axis],
-            loops[side.axis],
-            side.lanes,
-            threads,
-            is_run=side.is_run,
-            start=start if phase is second else None,
-        )
-        phases.append(schedule)
-    return phases
-
-
-_UNPLACED = Buffer("tile", scalar.TRUE.dtype, 0, Memory.SHARED)
+        order = [loops[axis] for axis in (*stack, other, side.vectors.axis)]
+        copy_tile(schedule, order, side.vectors, threads, is_run=side.is_run)
+    return schedules
 
 
 def _crossing_axes(part: Part) -> tuple[Axis, Axis] | None:
@@ -128,40 +123,78 @@ def _handed_over(
     return sweeps.narrowest(frontier, part, frozenset([read]))
 
 
-def _tile_lengths(read: Axis, written: Axis, sizes: SizeClass) -> dict[Axis, int]:
-    lengths = dict.fromkeys((read, written), SIDE)
-    whole = {
-        x: x.extent for x in lengths if isinstance(x.extent, int) and x.extent <= LONGEST_WHOLE_SIDE
-    }
+def _sides(phases: Sequence[Part], axes: Sequence[Axis], sizes: SizeClass) -> list[_Side]:
+    """For reading and for writing. A short axis is taken whole, and the other makes up for it."""
+    sides = [
+        _long_side(phase, axis, sizes, how)
+        for phase, axis, how in zip(phases, axes, (ODD_READ, ODD_WRITE), strict=True)
+    ]
+    whole = {}
+    for n, (phase, axis) in enumerate(zip(phases, axes, strict=True)):
+        if isinstance(axis.extent, int) and axis.extent <= LONGEST_RUN:
+            if lanes := _lanes_of_run(phase, axis, axes[1 - n], sizes):
+                whole[n] = _Side(Vectors(axis, lanes), axis.extent, is_run=True)
+            elif axis.extent < 2 * SIDE:
+                whole[n] = _Side(choose_vectors(phase, axis, sizes, may_peel=False), axis.extent)
     if whole:
-        short = min(whole, key=whole.__getitem__)
-        other = written if short is read else read
-        lengths[short] = whole[short]
-        lengths[other] = max(
-            power_of_two(ceil(SIDE * SIDE, whole[short])), SIDE // 2 if whole[short] > 128 else SIDE
-        )
-        if isinstance(other.extent, int) and other.extent < lengths[other]:
-            lengths[other] = other.extent
-    return lengths
+        short = min(whole, key=lambda n: whole[n].length)
+        sides[short], other = whole[short], sides[1 - short]
+        length = max(power_of_two(ceil(SIDE * SIDE, whole[short].length)), other.length)
+        extent = other.vectors.axis.extent
+        if isinstance(extent, int) and extent <= length:
+            narrow = choose_vectors(phases[1 - short], axes[1 - short], sizes, may_peel=False)
+            sides[1 - short] = whole.get(1 - short, _Side(narrow, extent))
+        else:
+            sides[1 - short] = _Side(other.vectors, length)
+    return sides
 
 
-def _side(part: Part, axis: Axis, other: Axis, lengths: dict[Axis, int], sizes: SizeClass) -> _Side:
-    lanes = choose_vectors(part, axis, sizes, may_peel=False).lanes
+def _long_side(part: Part, axis: Axis, sizes: SizeClass, how: tuple[str, int]) -> _Side:
+    aligned = choose_vectors(part, axis, sizes, may_peel=False)
+    peeled = choose_vectors(part, axis, sizes, may_peel=True)
+    if peeled.start is None or aligned.lanes * VECTOR_BYTES // peeled.lanes >= ODD_BELOW:
+        return _Side(aligned, SIDE)
+    options = {
+        "scalar": aligned,
+        "wide": Vectors(axis, peeled.lanes),
+        "peel": peeled,
+        "rotate": Vectors(axis, 1, peeled.start),
+    }
+    return _Side(options[how[0]], how[1])
+
+
+def _lanes_of_run(part: Part, axis: Axis, other: Axis, sizes: SizeClass) -> int | None:
+    """The lanes of vectors that span the rows of a tile, if they are wider than those within."""
     accesses = consecutive_accesses(part, axis)
     widest = widest_lanes(accesses) if accesses else 1
-    if lanes < widest and lengths[axis] == axis.extent and lengths[other] % widest == 0:
-        starts = (x.index - other * axis.extent - axis + sizes.skew(x.buffer, 16) for x in accesses)
-        if all(stride(x, other) == axis.extent for x in accesses) and all(
-            known_divisor(x) % widest == 0 for x in starts
-        ):
-            return _Side(axis, lengths[axis], widest, is_run=True)
-    return _Side(axis, lengths[axis], lanes)
+    starts = (
+        x.index - other * axis.extent - axis + sizes.skew(x.buffer, VECTOR_BYTES) for x in accesses
+    )
+    is_wider = choose_vectors(part, axis, sizes, may_peel=False).lanes < widest
+    is_dense = all(stride(x, other) == axis.extent for x in accesses)
+    is_aligned = is_wider and is_dense and all(known_divisor(x) % widest == 0 for x in starts)
+    return widest if is_aligned else None
+
+
+def _stack(part: Part, lengths: Mapping[Axis, int]) -> dict[Axis, int]:
+    """If both sides are short, a block takes a stack of tiles along the innermost other axes."""
+    stack: dict[Axis, int] = {}
+    for axis in reversed(part.axes):
+        room = SIDE * SIDE // math.prod([*lengths.values(), *stack.values()])
+        if axis not in lengths and room > 1:
+            most = power_of_two(room + 1) // 2
+            stack = {axis: min(axis.extent, most) if isinstance(axis.extent, int) else most} | stack
+    return stack
+
+
+def _is_aligned(side: _Side) -> bool:
+    return side.vectors.lanes > 1 and side.vectors.start is None
 
 
 def _tile_layout(along: _Side, across: _Side) -> tuple[Int, int]:
     """The tile runs along one side. Gaps put the rows of the other's vectors in different banks."""
-    row, column = across.axis % across.length, along.axis % along.length
-    keeps_vectors = across.lanes * along.length % along.lanes == 0
-    gap = max(along.lanes, across.lanes, 2) if along.length % 2 == 0 and keeps_vectors else 0
-    size = across.length * along.length + gap * ceil(across.length, across.lanes)
-    return row * along.length + column + gap * (row // across.lanes), size
+    lanes, rows = along.vectors.lanes, across.vectors.lanes
+    keeps_vectors = rows * along.length % lanes == 0
+    gap = max(lanes, rows, 2) if along.length % 2 == 0 and keeps_vectors else 0
+    size = across.length * along.length + gap * ceil(across.length, rows)
+    return across.position * along.length + along.position + gap * (across.position // rows), size

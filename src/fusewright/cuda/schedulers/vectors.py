@@ -13,8 +13,8 @@ from fusewright.kernel.form import Access, Part, Store, stride
 from fusewright.kernel.schedule import Loop, Schedule
 from fusewright.kernel.sizes import SizeClass
 
-SHORTEST_PEELED = 16
-"""Vectors in a row. In shorter rows the two ends are too large a share."""
+SHORTEST_PEELED = 12
+"""Vectors in a row, and at least 64 elements. In shorter rows the ends are too large a share."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def choose_vectors(part: Part, axis: Axis, sizes: SizeClass, *, may_peel: bool) 
     start = main.index - axis + sizes.skew(main.buffer, VECTOR_BYTES)
     aligned = math.gcd(known_divisor(start), known_divisor(axis.extent), lanes)
     peels = may_peel and aligned < lanes and not main.lookups
-    if peels and not sizes.at_most(axis.extent, SHORTEST_PEELED * lanes - 1):
+    if peels and not sizes.at_most(axis.extent, _shortest_peeled(lanes) - 1):
         return Vectors(axis, lanes, start)
     return Vectors(axis, aligned)
 
@@ -66,7 +66,7 @@ def vectors_across_rows(part: Part, narrow: Vectors, sizes: SizeClass) -> Vector
     start = main.index - row * column.extent - column + sizes.skew(main.buffer, VECTOR_BYTES)
     if math.gcd(known_divisor(start), known_divisor(row.extent * column.extent)) % lanes == 0:
         return Vectors(column, lanes)
-    is_short = sizes.at_most(row.extent * column.extent, SHORTEST_PEELED * lanes - 1)
+    is_short = sizes.at_most(row.extent * column.extent, _shortest_peeled(lanes) - 1)
     return None if is_short else Vectors(column, lanes, start)
 
 
@@ -93,3 +93,7 @@ def reads_in_flight(part: Part, lanes: int, target_bytes: int = 64) -> int:
     """How many vectors a thread should read before it uses one."""
     wanted = target_bytes // (max(bytes_read(part), 2) * lanes)
     return max(1, min(wanted, 16 if lanes == 1 else 8, 64 // lanes))
+
+
+def _shortest_peeled(lanes: int) -> int:
+    return max(SHORTEST_PEELED * lanes, 64)
