@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from types import FrameType
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -25,7 +26,6 @@ DETACHED = "detached"
 _LIBRARIES = tuple(
     os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))
 )
-_FUNCTION_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 _READS_LAYOUT = frozenset(
     {"stride", "is_contiguous", "storage_offset", "as_strided", "as_strided_", "as_strided_scatter"}
 )
@@ -121,12 +121,24 @@ def depends_on_data(at: Source) -> TraceError:
 def _barrier() -> str | None:
     if torch.is_grad_enabled():
         return None
+    if not tracing.may_be_in_autograd_function():
+        return DETACHED
+    # From PyTorch 2.14 on, `apply` has no Python frame, so `forward` is what can be seen.
+    names = dict(_forwards(torch.autograd.Function))
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code is not Fakes.record.__code__:
-        if frame.f_code is _FUNCTION_APPLY:
-            return f"{frame.f_locals['cls'].__name__}, an autograd.Function with its own backward"
+        if frame.f_code in names:
+            return f"{names[frame.f_code]}, an autograd.Function with its own backward"
         frame = frame.f_back
-    return DETACHED
+    return DETACHED if torch.is_inference_mode_enabled() else "an autograd.Function"
+
+
+def _forwards(base: type[torch.autograd.Function]) -> Iterator[tuple[CodeType, str]]:
+    for function in base.__subclasses__():
+        code = getattr(inspect.unwrap(function.forward), "__code__", None)
+        if code is not None and "forward" in vars(function):
+            yield code, function.__name__
+        yield from _forwards(function)
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -33,6 +33,11 @@ def is_fake(x: object) -> bool:
     return isinstance(x, fake_tensor.FakeTensor)
 
 
+def may_be_in_autograd_function() -> bool:
+    """Its `forward` runs with forward-mode gradients off, which `no_grad` leaves on."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
 class Fakes:
     """Tensors without data, and what tracing has assumed about their sizes."""
 
