@@ -19,7 +19,7 @@ from fusewright.kernel.ragged import Ragged, ragged_slots, skipped_rows
 from fusewright.kernel.schedule import Loop, Schedule, swept_axes
 from fusewright.kernel.sizes import SizeClass
 
-THREADS = 128
+THREADS = 256
 GATHERED_VECTORS = 8
 """That a thread reads before it uses one. Two dependent reads of indices come before them."""
 SCATTERED_VECTORS = 2

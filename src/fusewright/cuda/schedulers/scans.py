@@ -19,8 +19,9 @@ from fusewright.kernel.form import Part
 from fusewright.kernel.schedule import Schedule
 from fusewright.kernel.sizes import SizeClass
 
-THREADS = 128
-MOST_THREADS = 512
+THREADS = 256
+"""As in most other kernels, with which a scan can then share a launch."""
+TEAM = 128
 SPARE = 512
 COLUMNS = 64
 SHARED_COLUMN_LANES = 2
@@ -57,7 +58,7 @@ def schedule_scan(part: Part, sizes: SizeClass, device: Device) -> Schedule:
     else:
         lanes = vectors.lanes if part.axes[-1] in kept else 1
         if rows < device.multiprocessors * MAX_THREADS:
-            lanes = min(lanes, SHARED_COLUMN_LANES)
+            lanes = min(lanes, SHARED_COLUMN_LANES if rows > device.multiprocessors * 16 else 1)
         along, across = _for_columns(part, lanes, length, rows, device)
         if lanes > 1:
             kept[-1] = Vectors(vectors.axis, lanes).apply(schedule)
@@ -72,8 +73,9 @@ def _for_rows(
     part: Part, lanes: int, length: int, rows: int, device: Device
 ) -> tuple[Along, Across]:
     unroll = min(reads_in_flight(part, lanes), 4)
-    most = MOST_THREADS if rows <= device.multiprocessors else THREADS
-    threads = min(power_of_two(ceil(length, lanes * unroll)), most)
+    threads = min(power_of_two(ceil(length, lanes * unroll)), TEAM)
+    if rows <= device.multiprocessors:  # Bound by latency, so each thread takes little.
+        threads = min(max(power_of_two(ceil(length, lanes)), WARP), 2 * THREADS)
     along = Along(threads, min(unroll, ceil(length, threads * lanes)), trips=None)
     return along, Across(max(THREADS // threads, 1))
 
@@ -85,6 +87,6 @@ def _for_columns(
     vectors, unroll = ceil(columns, lanes), reads_in_flight(part, lanes)
     narrowest = min(WARP if vectors >= WARP * device.multiprocessors else 8, power_of_two(vectors))
     spare = power_of_two(device.multiprocessors * SPARE // vectors + 1) // 2 or 1
-    threads = min(spare, power_of_two(ceil(length, unroll)), MOST_THREADS // narrowest)
+    threads = min(spare, power_of_two(ceil(length, 4)), THREADS // narrowest)
     along = Along(threads, min(unroll, ceil(length, threads)), trips=None)
     return along, Across(max(THREADS // threads, narrowest))
