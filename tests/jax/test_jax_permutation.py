@@ -52,6 +52,29 @@ def test_no_tokens(platform):
     assert fj.token_combine(out, row_id_map).shape == (0, 8) and counts.tolist() == [0, 0, 0]
 
 
+@pytest.mark.gpu
+def test_arrays_on_the_cpu_of_a_machine_with_a_gpu():
+    x, mask = torch.randn(12, 8), reference.random_mask(12, 3, 20)
+    for where in ("cuda", "cpu"):
+        (device, *_), expected = jax.devices(where), x[reference.sorted_cells(mask)[0]]
+        out, *_ = fj.token_dispatch(*jax.device_put((to_jax(x), to_jax(mask)), device), 20)
+        assert out.devices() == {device} and torch.equal(to_torch(out), expected.double())
+
+
+def test_vmap_and_remat_and_no_jit(cpus):
+    x, mask = torch.randn(2, 12, 8), reference.random_mask(12, 3, 20)
+    copies = mask.sum(1, keepdim=True).expand(2, 12, 8)
+
+    def total(x):
+        out, _, row_id_map, _, _ = fj.token_dispatch(x, to_jax(mask), 20)
+        return (fj.token_combine(out, row_id_map) * x).sum()
+
+    found = jax.vmap(jax.grad(jax.checkpoint(total)))(to_jax(x))
+    reference.assert_close(to_torch(found), 2 * x * copies, torch.float32)
+    with jax.disable_jit():
+        assert jnp.array_equal(jax.grad(total)(to_jax(x[0])), found[0])
+
+
 def test_chunks_of_the_contract(platform):
     def sort(x):
         return fj.sort_chunks_by_index(x, jnp.array([2, 1, 3]), jnp.array([2, 0, 1]))

@@ -1,27 +1,24 @@
-"""Runs a function of ops inside an XLA program, on XLA's memory and XLA's stream."""
+"""Calls a function of ops from a JAX program.
+
+Its kernels are compiled when the program is lowered: only then is the platform known.
+"""
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Hashable, Sequence
-from functools import cache
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import torch
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
-from fusewright.errors import CompilerError, InputError
 from fusewright.ir import dtypes
-from fusewright.ir.scalar import Buffer
-from fusewright.ir.symbolic import evaluate
-from fusewright.jax import abi
-from fusewright.moe.plans import Build, TensorKind, plan_for
-from fusewright.native.launcher import Launcher, make_launcher
-from fusewright.runtime.plan import Plan
-from fusewright.runtime.steps import KernelStep
-
-_SCRATCH_ALIGNMENT = 256
+from fusewright.jax.targets import Request, register
+from fusewright.moe.plans import Build, TensorKind, graph_for
 
 
 def call(build: Build, *arguments: Any, problem: str | None = None) -> list[jax.Array]:
@@ -33,8 +30,7 @@ def call(build: Build, *arguments: Any, problem: str | None = None) -> list[jax.
         else x
         for x in arguments
     )
-    name, results = _register(build, kinds, default_platform(), problem)
-    *found, _ = jax.ffi.ffi_call(name, results, vmap_method="sequential")(*operands)
+    found = _CALL.bind(*operands, request=Request(build, kinds, problem))
     # Inside `shard_map`, a result differs between devices wherever an operand does.
     varying = frozenset().union(*map(_varying_axes, operands))
     return [
@@ -47,105 +43,30 @@ def _varying_axes(x: jax.Array) -> frozenset[str]:
     return frozenset(jax.typeof(x).manual_axis_type.varying)
 
 
-def default_platform() -> str:
-    chosen = jax.config.jax_default_device or jax.default_backend()
-    platform = chosen if isinstance(chosen, str) else chosen.platform
-    if platform not in ("cpu", "gpu", "cuda"):
-        raise InputError(f"expected JAX to run on a CPU or a CUDA device, got {platform}")
-    return "cpu" if platform == "cpu" else "cuda"
+@lru_cache(maxsize=512)
+def _result_types(request: Request) -> list[tuple[Any, Any]]:
+    outputs = graph_for(request.build, request.kinds).outputs
+    return [(x.shape, jnp.dtype(dtypes.name(x.dtype))) for x in outputs]
 
 
-@cache
-def _register(
-    build: Build, kinds: tuple[Hashable, ...], platform: str, problem: str | None
-) -> tuple[str, list[jax.ShapeDtypeStruct]]:
-    """A target for these shapes, and the results to ask of it. The last one is scratch."""
-    on_gpu = platform == "cuda"
-    ordinals = (
-        [d.local_hardware_id for d in jax.local_devices(backend="cuda")] if on_gpu else [None]
-    )
-    programs = {}
-    for ordinal in ordinals:
-        device = torch.device("cpu") if ordinal is None else torch.device("cuda", ordinal)
-        placed = tuple(x._replace(device=device) if isinstance(x, TensorKind) else x for x in kinds)
-        programs[ordinal] = _Program(plan_for(build, placed))
-    first = programs[ordinals[0]]
-
-    def run(addresses: list[int], stream: int | None) -> None:
-        program = first if len(programs) == 1 else programs[_ordinal_of(addresses[-1])]
-        try:
-            program.run(addresses, stream)
-        except IndexError as error:
-            raise IndexError(problem or str(error)) from error
-
-    # XLA's persistent cache knows a target by its name, so that must not vary between processes.
-    identity = repr((build.__module__, kinds, problem)).encode()
-    name = f"fusewright_{build.__name__}_{hashlib.sha256(identity).hexdigest()[:16]}"
-    _HANDLERS.append(abi.handler(run, on_stream=on_gpu))
-    jax.ffi.register_ffi_target(
-        name, jax.ffi.pycapsule(_HANDLERS[-1]), platform="CUDA" if on_gpu else "cpu"
-    )
-    scratch = max(program.scratch_bytes for program in programs.values())
-    return name, [*first.results, jax.ShapeDtypeStruct((max(scratch, 1),), jnp.uint8)]
+def _abstract(*_: Any, request: Request) -> list[Any]:
+    return [ShapedArray(shape, dtype) for shape, dtype in _result_types(request)]
 
 
-_HANDLERS: list[Any] = []
-"""XLA holds their addresses for as long as the process lives."""
+def _run_alone(*operands: jax.Array, request: Request) -> Any:
+    with jax.disable_jit(False):
+        return jax.jit(partial(_CALL.bind, request=request))(*operands)
 
 
-def _ordinal_of(address: int) -> int:
-    from cuda.bindings import driver
-
-    wanted = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-    status, ordinal = driver.cuPointerGetAttribute(wanted, address)
-    if int(status):
-        raise InputError(f"cannot tell which GPU holds XLA's buffers: {status!r}")
-    return int(ordinal)
+def _lower(platform: str, context: Any, *operands: Any, request: Request) -> Sequence[Any]:
+    name, scratch_bytes = register(request, platform)
+    results = [*context.avals_out, ShapedArray((scratch_bytes,), jnp.uint8)]
+    return list(jax.ffi.ffi_lowering(name)(context.replace(avals_out=results), *operands))[:-1]
 
 
-class _Program:
-    """A plan's launches. Its temporaries lie in one buffer of scratch, which comes last."""
-
-    def __init__(self, plan: Plan) -> None:
-        recipe = plan.recipe
-        values = (*plan.graph.inputs, *recipe.placement.outputs)
-        self.results = [
-            jax.ShapeDtypeStruct(x.shape, jnp.dtype(dtypes.name(x.dtype)))
-            for x in recipe.placement.outputs
-        ]
-        self.scratch_bytes = 0
-        self._launches: list[tuple[Launcher, list[tuple[int, int]]]] = []
-        places = {recipe.home(value): (number, 0) for number, value in enumerate(values)}
-        for step in recipe.steps:
-            if not isinstance(step, KernelStep):
-                raise CompilerError(f"{step.node.op.name} runs in PyTorch, so XLA cannot call it")
-            places |= {b: self._reserve(b) for b in step.buffers if b not in places}
-            self._add(step, [places[buffer] for buffer in step.buffers])
-
-    def run(self, addresses: Sequence[int], stream: int | None) -> None:
-        leading = () if stream is None else (stream,)
-        for launch, places in self._launches:
-            launch(*leading, *(addresses[number] + offset for number, offset in places))
-
-    def _reserve(self, buffer: Buffer) -> tuple[int, int]:
-        offset, size = self.scratch_bytes, evaluate(buffer.size, {}) * buffer.dtype.itemsize
-        self.scratch_bytes += -(-size // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
-        return -1, offset
-
-    def _add(self, step: KernelStep, places: list[tuple[int, int]]) -> None:
-        backend, compiled = step.runner.backend, step.runner.variant((), {})
-        variant = compiled.variant
-        places += map(self._reserve, variant.workspaces)
-        remainders = [(1, 0)] * (backend.current_stream is not None)
-        remainders += [
-            variant.sizes.remainders.get(buffer, (1, 0))
-            for buffer in (*step.runner.kernel.buffers, *variant.workspaces)
-        ]
-        for launch, entry in zip(variant.launches, compiled.entries, strict=True):
-            if blocks := evaluate(launch.function.blocks, {}):
-                launcher = make_launcher(entry(blocks), remainders, [], _misaligned, backend.fail)
-                self._launches.append((launcher, places))
-
-
-def _misaligned(*_: int) -> NoReturn:
-    raise InputError("expected XLA's buffers to be aligned to 16 bytes")
+_CALL = Primitive("fusewright_call")
+_CALL.multiple_results = True
+_CALL.def_abstract_eval(_abstract)
+_CALL.def_impl(_run_alone)
+for _platform in ("cpu", "cuda"):
+    mlir.register_lowering(_CALL, partial(_lower, _platform), platform=_platform)

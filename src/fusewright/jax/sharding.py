@@ -13,10 +13,9 @@ from functools import partial
 from typing import Any
 
 import jax
+from jax.custom_batching import sequential_vmap
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
-
-from fusewright.jax.calls import default_platform
 
 Local = Callable[..., Any]
 """Takes the number of shards, and then one shard of each operand."""
@@ -71,13 +70,14 @@ def automatic_shards(
         found = dict(zip(present, given, strict=True))
         return list(local(shards, *map(found.get, range(len(operands)))))
 
+    def unsplit(*given: jax.Array) -> list[jax.Array]:
+        return on_shard(1, *given)
+
     has_mesh = not jax.sharding.get_abstract_mesh().empty or any(
         not jax.typeof(x).sharding.mesh.empty for x in arrays
     )
-    if jax.device_count(default_platform()) == 1 or (
-        has_mesh and most_automatic_shards(*arrays) == 1
-    ):
-        return on_shard(1, *arrays)
+    if (most_automatic_shards(*arrays) if has_mesh else jax.device_count()) == 1:
+        return list(sequential_vmap(unsplit)(*arrays))
 
     def partition(mesh: Any, operand_types: Any, result_types: Any) -> tuple[Any, ...]:
         leader = (
@@ -103,12 +103,9 @@ def automatic_shards(
         ]
         return f"{', '.join(terms[: len(present)])} -> {', '.join(terms[len(present) :])}"
 
-    def unsplit(*given: jax.Array) -> list[jax.Array]:
-        return on_shard(1, *given)
-
     partitioned: Any = custom_partitioning(unsplit)
     partitioned.def_partition(partition=partition, sharding_rule=rule)
-    return list(partitioned(*arrays))
+    return list(sequential_vmap(partitioned)(*arrays))
 
 
 def share(name: str, total: int, shards: int) -> int:

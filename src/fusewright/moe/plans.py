@@ -35,7 +35,11 @@ class TensorKind(NamedTuple):
 
 @lru_cache(maxsize=512)
 def plan_for(build: Build, kinds: tuple[Hashable, ...]) -> Plan:
-    """The plan takes the dense tensors and the varying sizes. Other arguments are built in.
+    return compile_graph(graph_for(build, kinds))
+
+
+def graph_for(build: Build, kinds: tuple[Hashable, ...]) -> Graph:
+    """The graph takes the dense tensors and the varying sizes. Other arguments are built in.
 
     Each result is dense, and has memory of its own.
     """
@@ -54,7 +58,7 @@ def plan_for(build: Build, kinds: tuple[Hashable, ...]) -> Plan:
     results = build(*arguments)
     listed = [results] if isinstance(results, Value) else results
     outputs = tuple(ops.materialize(x, private=True) for x in listed)
-    return compile_graph(Graph(tuple(inputs), outputs))
+    return Graph(tuple(inputs), outputs)
 
 
 def _size(size: int | Varying) -> Int:
