@@ -29,6 +29,7 @@ REFUSED = [
     (lambda: moe.moe_unpermute(X, MAP[0], PROBS, None, "index"), r"row_id_map: .* shape \[12\]"),
     (lambda: moe.moe_sort_chunks_by_index(X, COUNTS, COUNTS[:2]), "sorted_index: expected the"),
     (lambda: moe.make_row_id_map(MASK, 0), "block_size: expected a positive number"),
+    (lambda: moe.ExpertParallelMoE(4, 4, 2, 1)(X), r"hidden_states: expected the shape \[..., 4\]"),
 ]
 # fmt: on
 
@@ -52,6 +53,12 @@ def test_an_expert_id_out_of_range(bad, experts):
 def test_ids_must_be_integers():
     with pytest.raises(TypeError, match="routing_map: expected one of int32, int64, got float32"):
         moe.moe_permute(X, PROBS, 0, map_type="index")
+
+
+@pytest.mark.parametrize("rows", [None, 4.0, torch.tensor(4.5)])
+def test_the_number_of_rows_must_be_an_integer(rows):
+    with pytest.raises(TypeError, match="num_out_tokens: expected"):
+        moe.moe_permute(X, MASK, rows)
 
 
 def test_warnings():

@@ -178,6 +178,16 @@ def test_float8_rows_keep_their_bits(device):
         moe.moe_unpermute(out, row_id_map)
 
 
+def test_float8_rows_keep_their_gradient(device):
+    x = torch.randn(50, 40, device=device).to(torch.float8_e4m3fn).requires_grad_()
+    mask = reference.random_mask(50, 12, 100, device)
+    out, _ = moe.moe_permute(x, mask, 100)
+    assert out.dtype is x.dtype
+    assert torch.equal(out.float(), x.float()[reference.sorted_cells(mask)[0]])
+    (grad,) = torch.autograd.grad(out.float().sum(), x)
+    assert torch.equal(grad.float(), mask.sum(1, keepdim=True).expand(50, 40).float())
+
+
 def test_strided_inputs_and_a_restored_batch(device):
     x, mask = torch.randn(8, 24, device=device).t(), reference.random_mask(5, 24, 40, device).t()
     out, row_id_map = moe.moe_permute(x, mask, 40)

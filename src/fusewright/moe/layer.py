@@ -68,7 +68,10 @@ class ExpertParallelMoE(nn.Module):
         )
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        tokens = hidden_states.reshape(-1, hidden_states.shape[-1])
+        hidden, shape = self.gate.weight.shape[1], list(hidden_states.shape)
+        if shape[-1:] != [hidden]:
+            raise ValueError(f"hidden_states: expected the shape [..., {hidden}], got {shape}")
+        tokens = hidden_states.reshape(-1, hidden)
         probs, mask = route(
             functional.linear(tokens.float(), self.gate.weight.float()),
             self.gate.e_score_correction_bias,
@@ -96,12 +99,18 @@ class ExpertParallelMoE(nn.Module):
         sent, received = leaving.sum(1).tolist(), incoming.sum(1).tolist()
         by_expert = torch.arange(counts.numel(), device=rows.device).view(self.ranks, -1).t()
         by_expert = by_expert.flatten()
-        rows = _AllToAll.apply(rows, sent, received, self.group)
+        rows = _all_to_all(rows, sent, received, self.group)
         rows = moe_sort_chunks_by_index(rows, arriving, by_expert)
         rows = self.experts(rows, incoming.sum(0).tolist())
         rows = moe_sort_chunks_by_index(rows, arriving[by_expert], by_expert.argsort())
-        returned: Tensor = _AllToAll.apply(rows, received, sent, self.group)
-        return returned
+        return _all_to_all(rows, received, sent, self.group)
+
+
+def _all_to_all(
+    rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup | None
+) -> Tensor:
+    arrived: Tensor = _AllToAll.apply(rows, sent, received, group)  # type: ignore[no-untyped-call]
+    return arrived
 
 
 class _AllToAll(torch.autograd.Function):
@@ -116,7 +125,7 @@ class _AllToAll(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return _AllToAll.apply(grads[0], *ctx.way_back), None, None, None
+        return _all_to_all(grads[0], *ctx.way_back), None, None, None
 
 
 def _parameter(*shape: int) -> nn.Parameter:

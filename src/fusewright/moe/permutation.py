@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Sequence
+from numbers import Integral
 
 import torch
 from torch import Tensor
@@ -155,7 +156,10 @@ def _check_mask_arguments(inp: Tensor, probs: Tensor | None, routing_map: Tensor
 
 def _checked_rows(rows: int) -> int:
     if isinstance(rows, Tensor):
+        require("num_out_tokens", rows.squeeze(), [], INDICES)
         rows = int(rows)
+    elif not isinstance(rows, (int, torch.SymInt, Integral)):
+        raise TypeError(f"num_out_tokens: expected an integer, got {type(rows).__name__}")
     if torch.compiler.is_compiling():  # The number may depend on data, and then has no guard.
         torch._check(rows > 0, lambda: "num_out_tokens: expected a positive number")
     elif not 0 < rows <= MOST_ROWS:
@@ -180,12 +184,17 @@ def _dispatch(
 
 
 def as_movable(inp: Tensor) -> Tensor:
-    """Float8 rows as bytes, which kernels can move."""
-    return inp.view(torch.uint8) if inp.dtype in FLOAT8 else inp
+    """Float8 rows as bytes, which kernels can move. Bytes have no gradient, but bfloat16 has."""
+    if inp.dtype not in FLOAT8:
+        return inp
+    is_differentiated = inp.requires_grad and torch.is_grad_enabled()
+    return inp.bfloat16() if is_differentiated else inp.view(torch.uint8)
 
 
 def as_dtype_of(inp: Tensor, moved: Tensor) -> Tensor:
-    return moved.view(inp.dtype) if inp.dtype in FLOAT8 else moved
+    if inp.dtype not in FLOAT8:
+        return moved
+    return moved.view(inp.dtype) if moved.dtype is torch.uint8 else moved.to(inp.dtype)
 
 
 def _permute_by_index(
