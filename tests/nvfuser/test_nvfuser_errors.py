@@ -111,6 +111,9 @@ FAULTS = [
     ("must be provided together", lambda fd, x: fd.ops.uniform(0, 1, [2], rng_seed=1)),
     ("must have 2 or more dims", lambda fd, x: fd.ops.triu(typed(fd, T.Float, [2]))),
     ("the same dtype", lambda fd, x: fd.ops.linear(x, typed(fd, T.Half))),
+    ("at least 1D", lambda fd, x: fd.ops.linear(x, x, typed(fd, T.Float, []))),
+    ("at most 2D", lambda fd, x: fd.ops.linear(x, x, typed(fd, T.Float, [1, 4, 4]))),
+    ("size cannot be negative", lambda fd, x: fd.define_vector(-1)),
     ("K should be broadcast", lambda fd, x: fd.ops.matmul(x, typed(fd, T.Float, [1, 3]))),
     (
         "2 different sizes for axis 0: 4 and 5",
@@ -141,6 +144,9 @@ def test_static_faults_raise_at_the_op(phrase, fault):
         ("define_tensor", lambda fd, x: fd.define_tensor([2.0])),
         ("define_tensor", lambda fd, x: fd.define_tensor([2], contiguity=["yes"])),
         ("define_vector", lambda fd, x: fd.define_vector([2**63])),
+        ("from_pytorch", lambda fd, x: fd.from_pytorch(3)),
+        ("execute", lambda fd, x: (fd.add_output(x), fd.execute(torch.ones(1, 4, 6)))),
+        ("validate", lambda fd, x: fd.validate([torch.ones(4, 6)], torch.ones(4, 6))),
     ],
 )
 def test_wrong_python_types(name, fault):
@@ -167,6 +173,16 @@ def test_wrong_python_types(name, fault):
 def test_what_is_missing_names_itself(name, use):
     with FusionDefinition() as fd, pytest.raises(NotImplementedError, match=name):
         use(fd, typed(fd, T.Float))
+
+
+@pytest.mark.parametrize("method", ["execute", "manual_execute"])
+def test_an_output_added_after_a_run_is_refused_and_not_left_out(method):
+    with FusionDefinition() as fd:
+        x = typed(fd, T.Float)
+        fd.add_output(x)
+        getattr(fd, method)([torch.ones(4, 6)])
+        with pytest.raises(RuntimeError, match="has been executed"):
+            fd.add_output(fd.ops.neg(x))
 
 
 def test_nothing_to_execute():

@@ -109,6 +109,18 @@ def test_ids_name_equal_definitions():
     assert [fd.id() for fd in (first, second, third)] == [0, 1, 0]
     assert nvfuser.FusionCache.get().num_fusions() == 2
     assert_same(FusionDefinition(1).execute([x]), [x * 3])
+    define(lambda ops, x: ops.neg(x), [x])
+    assert nvfuser.FusionCache.get().num_fusions() == 3
+    nvfuser.FusionCache.reset()
+
+
+def test_a_subclass_gives_its_repro_before_it_has_run():
+    class Negate(FusionDefinition):
+        def definition(self):
+            self.add_output(-self.define_tensor([-1]))
+
+    assert "fd.ops.neg(tv0)" in Negate().repro_script_for()
+    assert "fd.ops.neg(tv0)" in Negate().getReproString()
 
 
 @pytest.fixture

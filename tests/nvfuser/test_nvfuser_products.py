@@ -45,6 +45,17 @@ def test_linear(device, dtype):
     check(build, reference, [whole(shape, dtype, n) for n, shape in enumerate(shapes)], device)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.complex64])
+def test_the_bias_of_linear_broadcasts_against_the_result(device, dtype):
+    shapes = [[2, 3, 6], [5, 6], [1], [3, 5], [2, 1, 5], [3, 1]]
+    check(
+        lambda ops, x, weight, *biases: [ops.linear(x, weight, bias) for bias in biases],
+        lambda x, weight, *biases: [x @ weight.T + bias for bias in biases],
+        [whole(shape, dtype, n) for n, shape in enumerate(shapes)],
+        device,
+    )
+
+
 def test_sizes_of_a_product_are_checked_in_execute(device):
     x, weight = whole([4, 6]).to(device), whole([5, 6]).to(device)
     fd = define(lambda ops, *xs: ops.linear(*xs), [x, weight, weight[:, 0]])
@@ -175,7 +186,7 @@ def test_attention_and_its_gradients(device, dtype, batch, keys, is_causal, scal
     q, k, v = (x.double().requires_grad_() for x in inputs[:3])
     scores = q @ k.mT * (scale or 8**-0.5)
     if is_causal:
-        scores = scores + torch.full_like(scores, -math.inf).triu(1)
+        scores = scores + torch.full_like(scores, -math.inf).triu(1 + keys - q.shape[-2])
     out = scores.softmax(-1) @ v
     expected = [out, *torch.autograd.grad(out, (q, k, v), inputs[3].double())]
     tolerance = 1e-9 if dtype is torch.float64 else 2e-2
@@ -190,6 +201,21 @@ def test_attention_and_its_gradients(device, dtype, batch, keys, is_causal, scal
         inputs,
         device,
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_causal_queries_beyond_the_keys_come_first_and_see_nothing(device, dtype):
+    inputs = attention_inputs(device, dtype, keys=10)
+    q, k, v, grad = inputs
+    out, grad_q, grad_k, grad_v, *_ = define(forward_and_backward(0.0, True, None), inputs).execute(
+        inputs
+    )
+    assert not out[:, :, :6].any() and not grad_q[:, :, :6].any()
+    square = [x.double().requires_grad_() for x in (q[:, :, 6:], k, v)]
+    exact = F.scaled_dot_product_attention(*square, is_causal=True)
+    expected = [exact, *torch.autograd.grad(exact, square, grad[:, :, 6:].double())]
+    found = [out[:, :, 6:], grad_q[:, :, 6:], grad_k, grad_v]
+    assert_same(found, [x.to(dtype) for x in expected], rtol=5e-3, atol=5e-3)
 
 
 def test_attention_backward_drops_what_forward_dropped(device):

@@ -146,11 +146,14 @@ def test_empty_tensors(device, static):
             ops.pad(empty, [0, 0, 1, 1], 2.0),
             ops.add(empty, 1.0),
             ops.cast(empty, DataType.ComplexFloat),
+            ops.reshape(empty, [0, -1]),
+            ops.reshape(empty, [-1, empty.size(0), 2]),
         ]
 
     def reference(empty, x):
         padded = F.pad(empty, [0, 0, 1, 1], value=2)
-        return [empty.reshape(2, 0, 3), x, padded, empty + 1, empty.to(torch.complex64)]
+        cast, undecided = empty.to(torch.complex64), [empty.reshape(0, 0), empty.reshape(0, 0, 2)]
+        return [empty.reshape(2, 0, 3), x, padded, empty + 1, cast, *undecided]
 
     check(build, reference, [torch.empty(0, 6), sample([2, 6])], device, static)
 

@@ -88,6 +88,11 @@ class FusionCache(LRUCache):
             cls._instance = cls(max_fusions)
         return cls._instance
 
+    @classmethod
+    def is_in_use(cls) -> bool:
+        """Definitions are kept only once someone has asked for the cache."""
+        return cls._instance is not None
+
     def fusion_with(self, fusion_id: int) -> Fusion:
         for executor in self._executors.values():
             if executor.fusion_id == fusion_id:

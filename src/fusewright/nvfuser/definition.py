@@ -25,7 +25,7 @@ from fusewright.nvfuser.record.statements import Operand, Scalar, Vector, refuse
 from fusewright.nvfuser.record.tensor_view import TensorView
 from fusewright.nvfuser.repro import repro_script
 from fusewright.nvfuser.schedule.parameters import HeuristicParams
-from fusewright.nvfuser.signatures import checked
+from fusewright.nvfuser.signatures import checked, incompatible
 from fusewright.nvfuser.translation.inputs import Device
 from fusewright.passes.overrides import HANDLERS
 
@@ -60,6 +60,8 @@ class FusionDefinition(LegacyMethods):
         self._guard.release()
         if kind is not None:
             print(f"An exception occurred while defining a fusion: {kind.__name__}: {error}")
+        elif FusionCache.is_in_use() and self.validate_definition()[0]:
+            FusionCache.get().cache_compile(self.fusion)
 
     @property
     def fusion(self) -> Fusion:
@@ -93,6 +95,7 @@ class FusionDefinition(LegacyMethods):
         self.fusion.add_input(tensor)
         return tensor
 
+    @checked
     def from_pytorch(self, tensor: Tensor, static_sizes: bool = False) -> TensorView:
         """An input with the rank, dtype and layout of `tensor`."""
         if not (tensor.is_cuda or tensor.is_cpu):
@@ -130,6 +133,8 @@ class FusionDefinition(LegacyMethods):
     ) -> Vector:
         """`size` new Int inputs. Given values instead, it holds those and is no input."""
         if isinstance(size, int):
+            if size < 0:
+                refuse(f"define_vector: the size cannot be negative, got {size}")
             return Vector(self.define_scalar(dtype) for _ in range(size))
         return Vector(as_shape(size or values or ()))
 
@@ -141,6 +146,8 @@ class FusionDefinition(LegacyMethods):
         stride_order: Sequence[int] | None = None,
     ) -> None:
         """Return `output`; or, given `alias_input`, write it into that input and return nothing."""
+        if self._executor is not None or hasattr(self, "ke"):
+            refuse("The definition has been executed, so no output can be added to it")
         if isinstance(alias_input, Sequence):
             alias_input, stride_order = None, alias_input
         if stride_order and isinstance(output, TensorView):
@@ -230,6 +237,8 @@ class FusionDefinition(LegacyMethods):
         device: Device,
     ) -> list[Tensor]:
         self._define_from_method()
+        if not isinstance(expected, Sequence | None):
+            raise incompatible("validate", f"Expected a list of references, got {type(expected)}")
         if not expected:
             expected = validation.reference_outputs(self.fusion, inputs, device)
         outputs = run()
@@ -257,6 +266,7 @@ class FusionDefinition(LegacyMethods):
         return True, None
 
     def repro_script_for(self, inputs: Sequence[Any] | None = None) -> str:
+        self._define_from_method()
         return repro_script(self.fusion, inputs)
 
     def last_repro_script(self) -> str:

@@ -160,6 +160,7 @@ class LegacyMethods:
         return self._executor_for(inputs).count_segments(inputs)
 
     def getReproString(self, inputs: Sequence[Any] | None = None) -> str:
+        self._define_from_method()
         return repro_script(self.fusion, inputs)
 
     def _executed(self, override: bool) -> FusionExecutorCache:

@@ -67,8 +67,11 @@ def linear(arg1: TensorView, arg2: TensorView, bias: TensorView | None = None) -
         refuse("linear: input A must be at least 1D, got 0D")
     if arg2.ndim < 2:
         refuse(f"linear: input B, the weight, must be at least 2D, got {arg2.ndim}D")
-    if bias is not None and bias.ndim != arg2.ndim - 1:
-        refuse(f"linear: the bias must be {arg2.ndim - 1}D, got {bias.ndim}D")
+    # With no device axes the bias broadcasts against the result, as in PyTorch.
+    lowest, highest = arg2.ndim - 1, arg1.ndim if arg2.ndim == 2 else arg2.ndim - 1
+    if bias is not None and not lowest <= bias.ndim <= highest:
+        most = f" and at most {highest}D" * (highest > lowest)
+        refuse(f"linear: the bias must be at least {lowest}D{most}, got {bias.ndim}D")
     _require_same_dtype("linear", arg1, arg2, *([] if bias is None else [bias]))
     _require_contraction("linear", arg1.axes[-1], arg2.axes[-1])
     axes = [solid(axis) for axis in (*arg2.axes[:-2], *arg1.axes[:-1], arg2.axes[-2])]

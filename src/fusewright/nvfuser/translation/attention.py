@@ -104,21 +104,22 @@ def _batched(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _has_flash(q: Tensor, k: Tensor, v: Tensor, dropout: float, is_causal: bool) -> bool:
-    """Whether a flash kernel applies. They align a causal mask as `F.sdpa` does only if square."""
     if 0 in (q.numel(), k.numel()) or q.shape[-1] != v.shape[-1]:
         return False
     if not q.is_cuda:
-        return dropout == 0 and q.shape[1] == k.shape[1] and q.dtype is not torch.float64
+        return (
+            dropout == 0
+            and q.shape[1] == k.shape[1]
+            and q.dtype is not torch.float64
+            and not (is_causal and q.shape[2] != k.shape[2])  # Its mask starts at the top left.
+        )
     return (
-        q.dtype in (torch.float16, torch.bfloat16)
-        and q.shape[-1] % 8 == 0
-        and q.shape[-1] <= 256
-        and not (is_causal and q.shape[2] != k.shape[2])
+        q.dtype in (torch.float16, torch.bfloat16) and q.shape[-1] % 8 == 0 and q.shape[-1] <= 256
     )
 
 
-def _causal_mask(q: Tensor, k: Tensor) -> Tensor:
-    return torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool, device=q.device).tril()
+def _causal_mask(q: Tensor, k: Tensor, diagonal: int = 0) -> Tensor:
+    return torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool, device=q.device).tril(diagonal)
 
 
 def _by_definition(
@@ -130,17 +131,22 @@ def _by_definition(
     is_causal: bool,
     scale: float | None,
 ) -> tuple[Tensor, Tensor]:
+    """What the GPU's flash kernel computes: its causal mask ends at the bottom right."""
     wide = torch.promote_types(q.dtype, torch.float32)
     k, v = (x.to(wide).repeat_interleave(q.shape[1] // max(x.shape[1], 1), 1) for x in (k, v))
     scores = q.to(wide) @ k.mT * (max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
+    blind = max(q.shape[2] - k.shape[2], 0) if is_causal else 0  # Queries that see no key.
     if is_causal:
-        scores = scores.masked_fill(~_causal_mask(q, k), -math.inf)
-    weights = scores.softmax(-1)
+        scores = scores.masked_fill(~_causal_mask(q, k, k.shape[2] - q.shape[2]), -math.inf)
+    scores = scores[:, :, blind:]
+    weights = F.pad(scores.softmax(-1), (0, 0, blind, 0))
     if dropout:
         generator = torch.Generator(q.device).manual_seed(hash(tuple(seed.tolist())))
         kept = torch.rand(weights.shape, generator=generator, device=q.device) >= dropout
         weights = weights * kept * (0 if dropout == 1 else 1 / (1 - dropout))
-    return (weights @ v).to(q.dtype), scores.logsumexp(-1).float()
+    return (weights @ v).to(q.dtype), F.pad(
+        scores.logsumexp(-1).float(), (blind, 0), value=math.inf
+    )
 
 
 def attention(

@@ -28,6 +28,7 @@ from fusewright.nvfuser.datatypes import (
 from fusewright.nvfuser.record.fusion import Fusion
 from fusewright.nvfuser.record.statements import Operand, Scalar
 from fusewright.nvfuser.record.tensor_view import Declaration, TensorView
+from fusewright.nvfuser.signatures import incompatible
 from fusewright.nvfuser.translation import minifloats
 from fusewright.nvfuser.translation.parts import Parts, call, convert, split
 from fusewright.nvfuser.translation.translator import Translator
@@ -52,6 +53,8 @@ def _shown(value: object) -> str:
 
 
 def flattened(inputs: Sequence[Any]) -> list[Any]:
+    if not isinstance(inputs, list | tuple):
+        raise incompatible("execute", f"Expected a list of inputs, got {type(inputs).__name__}")
     return [x for item in inputs for x in (item if isinstance(item, list | tuple) else [item])]
 
 

@@ -53,16 +53,17 @@ def _linear(
     x, weight = (_with_size(t.joined(arg), -1, k) for arg in (arg1, arg2))
     *devices, columns = weight.shape[:-1]
     shape = [*devices, *x.shape[:-1], columns]
-    offset = None
     if bias is not None:
-        for dim in range(bias.ndim):
-            if t.size((bias, dim)) != 1 and not t.sizes.equal(
-                t.size((bias, dim)), weight.shape[dim]
-            ):
-                _refuse_bias(t, bias, shape)
-        offset = stretch(t.joined(bias), weight.shape[:-1])
-    if not devices:
+        wanted = weight.shape[:-1] if devices else shape[-bias.ndim :]
+        pairs = zip(t.shape(bias), wanted, strict=True)
+        if not all(own == 1 or t.sizes.equal(own, size) for own, size in pairs):
+            _refuse_bias(t, bias, shape)
+    if not devices and (bias is None or bias.ndim == 1):
+        offset = None if bias is None else stretch(t.joined(bias), [columns])
         return split(ops.linear(x, weight, offset), arg1.data_type)
+    if not devices and bias is not None:
+        addends = split(ops.linear(x, weight), arg1.data_type), t.parts(bias, shape=shape)
+        return tuple(a + b for a, b in zip(*addends, strict=True))
     rows = stretch(ops.reshape(x, [product(x.shape[:-1]), k]), [*devices, product(x.shape[:-1]), k])
     parts = split(ops.matmul(rows, _transposed(weight)), arg1.data_type)
     if bias is not None:

@@ -47,7 +47,7 @@ def _reshape(t: Translator, arg: TensorView, new_shape: Sequence[Scalar]) -> Par
     count = product(t.shape(arg))
     if -1 in actual:
         known = product(size for size in sizes if size != -1)
-        rest = exact_quotient(count, known)
+        rest = 0 if known == 0 else exact_quotient(count, known)
         sizes[actual.index(-1)] = t.extent(count // known if rest is None else rest)
     if not t.sizes.equal(count, product(sizes)):
         t.fail(
