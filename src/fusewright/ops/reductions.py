@@ -213,7 +213,9 @@ class Welford(_Reduction):
         if not axes:
             return value, value - value  # NaN for an infinity, as a variance is.
         zero, one = (scalar.constant(number, value.dtype) for number in (0, 1))
-        return scalar.reduced(combiners.WELFORD, (value, zero, one), axes)[:2]
+        mean, squares, _ = scalar.reduced(combiners.WELFORD, (value, zero, one), axes)
+        # An infinity among the last elements merged leaves the squares infinite, not NaN.
+        return mean, squares + (mean - mean)
 
     def factors(self, node: Node) -> Factors:
         return self.merged_by("moments", node)
