@@ -36,7 +36,8 @@ CONFIGS = {
     "LlamaForCausalLM": WIDTH | VOCABULARY | {"num_key_value_heads": 2},
     "T5ForConditionalGeneration": VOCABULARY
     | {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 1, "num_heads": 4, "dropout_rate": 0.0}
-    | {"decoder_start_token_id": 0},
+    # Its cache copies the configuration, which Dynamo cannot trace in PyTorch 2.11.
+    | {"decoder_start_token_id": 0, "use_cache": False},
     "ViTForImageClassification": WIDTH | NO_DROPOUT | {"image_size": 16, "patch_size": 4},
     "ResNetForImageClassification": {
         "embedding_size": 8,

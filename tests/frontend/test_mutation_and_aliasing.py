@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from frontend.checking import check, compiled, copies, normal
 
+import fusewright
 from fusewright import ops
 from fusewright.ir.graph import Graph, Mutation
 from fusewright.runtime.driver import compile_graph
@@ -273,3 +274,20 @@ def test_a_result_that_needs_a_gradient_can_be_updated_in_place(device):
     y = compiled(lambda x: (x @ x.t()).view(2, 8) + 1)[0](x)
     y.mul_(2).sum().backward()
     torch.testing.assert_close(x.grad, 4 * x.detach().sum(0).expand(4, 6))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_scatter_into_an_expanded_base_gets_dense_memory(dynamic, device):
+    def scatters(column, patch):
+        base = column.expand(4, 4)
+        return (
+            base.slice_scatter(patch[:, :2], 1, 1, 3),
+            base.select_scatter(patch[0], 1, 2),
+            base.diagonal_scatter(patch[0]),
+            base.t().select_scatter(patch[0], 0, 2) @ patch,
+        )
+
+    inputs = normal(4, 1, device=device), normal(4, 4, device=device)
+    check(scatters, *inputs, dynamic=dynamic)
+    program = fusewright.trace(scatters, *inputs, dynamic=dynamic)
+    torch.testing.assert_close(program(*inputs), scatters(*inputs))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -21,8 +21,13 @@ def _wide(x: Tensor) -> Tensor:
     return x.to(dtypes.computation_dtype(x.dtype))
 
 
+def _is(size: int | torch.SymInt, number: int) -> bool:
+    """Comparing a symbolic size would add a guard."""
+    return isinstance(size, int) and size == number
+
+
 def _has_rows(x: Tensor, dim: int) -> bool:
-    return x.ndim > 0 and not (isinstance(x.shape[dim], int) and x.shape[dim] == 0)
+    return x.ndim > 0 and not _is(x.shape[dim], 0)
 
 
 def _shifted(x: Tensor, dim: int) -> Tensor:
@@ -85,6 +90,26 @@ def _transpose(x: Tensor, first: int, second: int) -> Tensor:
     return x.permute(order)
 
 
+def _scatter_into_copy(
+    scatter: Callable[..., Tensor], base: Tensor, *rest: Any, **named: Any
+) -> Any:
+    """Eager writes into a dense copy of an expanded base.
+
+    PyTorch 2.11 traces the result with the base's own strides, where its elements would collide.
+    """
+    dims = zip(base.shape, base.stride(), strict=True)
+    if not any(_is(stride, 0) and not _is(size, 1) for size, stride in dims) or _is(
+        base.numel(), 0
+    ):
+        return NotImplemented
+    return scatter(base.clone(), *rest, **named)
+
+
+ALWAYS: dict[Any, Callable[..., Any]] = {
+    scatter.default: partial(_scatter_into_copy, scatter.default)
+    for scatter in (aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter)
+}
+
 FOR_TRAINING: dict[Any, Callable[..., Any]] = {
     aten._softmax.default: _softmax,
     aten._log_softmax.default: _log_softmax,
@@ -114,4 +139,5 @@ def shorten_cross_entropy(joint: fx.GraphModule) -> None:
 @cache
 def decompositions(*, training: bool, fuse_random: bool = True) -> dict[Any, Callable[..., Any]]:
     """The table to trace with. Either table is right for any graph; `training` saves memory."""
-    return (FOR_TRAINING if training else {}) | (random.DECOMPOSITIONS if fuse_random else {})
+    table = ALWAYS | (FOR_TRAINING if training else {})
+    return table | (random.DECOMPOSITIONS if fuse_random else {})

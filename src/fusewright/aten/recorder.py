@@ -158,7 +158,9 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 def _lstm(*args: Any, **kwargs: Any) -> Any:
     """oneDNN's fused layer has no gradient rule or export, and its results vary with grad mode."""
     with tracing.without_onednn():
-        return torch.lstm(*args, **kwargs)
+        output, *states = torch.lstm(*args, **kwargs)
+    # PyTorch 2.11 traces the final states with an extra dim.
+    return output, *(state.flatten(0, -3) for state in states)
 
 
 _STAND_IN_CALLS: dict[Any, Callable[..., Any]] = {F.linear: _linear, torch.lstm: _lstm}
