@@ -56,10 +56,10 @@ def saved(tmp_path):
 
 
 @pytest.fixture(params=["saved", "model", "fusion"])
-def target(request, tmp_path):
+def target(request, device, tmp_path):
     if request.param == "saved":
-        return request.getfixturevalue("saved"), "--device", "cpu"
-    return script(tmp_path, MODEL if request.param == "model" else FUSION), "--device", "cpu"
+        return request.getfixturevalue("saved"), "--device", device.type
+    return script(tmp_path, MODEL if request.param == "model" else FUSION), "--device", device.type
 
 
 def test_each_command_works_on_each_kind_of_target(target, tmp_path):

@@ -85,7 +85,7 @@ def test_its_architecture_matches_on_a_gpu_and_moves_between_devices(tmp_path):
         fusewright.load(tmp_path / "cpu", "cuda"),
         fusewright.load(tmp_path / "gpu", "cpu"),
     )
-    for length in LENGTHS:
+    for length in (*LENGTHS, 16):  # CUDA's attention pads a mask to a multiple of 8 or 16.
         for run, device in (
             (on_gpu, "cuda"),
             (on_gpu.replay, "cuda"),
