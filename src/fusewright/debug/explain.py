@@ -15,7 +15,8 @@ from fusewright.debug.page import Run, render
 from fusewright.export.atomic import write_text
 from fusewright.ir.graph import HOST, Node, Source
 from fusewright.ops.binding import solve
-from fusewright.runtime.plan import Description, KernelDescription, Plan
+from fusewright.runtime.descriptions import Description, KernelDescription
+from fusewright.runtime.plan import Plan
 
 _TABLE_WIDTH = 110
 

@@ -20,7 +20,8 @@ from fusewright.debug.stepping import spared
 from fusewright.export.bundle import main_device
 from fusewright.ir.graph import HOST, Node, Source
 from fusewright.ops.binding import solve
-from fusewright.runtime.plan import KernelDescription, Plan
+from fusewright.runtime.descriptions import KernelDescription
+from fusewright.runtime.plan import Plan
 from fusewright.runtime.steps import KernelStep
 
 

@@ -17,8 +17,8 @@ from fusewright.nvfuser.translation import specialize
 from fusewright.nvfuser.translation.inputs import Device, choose_device, flattened, plain_arguments
 from fusewright.nvfuser.variants import Attempt, Variant
 from fusewright.passes.overrides import HANDLERS
+from fusewright.runtime.descriptions import KernelDescription
 from fusewright.runtime.driver import compile_graph
-from fusewright.runtime.plan import KernelDescription
 from fusewright.runtime.steps import KernelStep
 
 MAX_VARIANTS = 256

@@ -19,8 +19,9 @@ from fusewright.nvfuser.pytorch_utils import peak_bandwidth_gbs
 from fusewright.nvfuser.schedule.classify import is_segment, scheduler_of
 from fusewright.nvfuser.variants import Variant
 from fusewright.ops.collectives import Collective
+from fusewright.runtime.descriptions import bytes_moved
 from fusewright.runtime.guards import check_arguments
-from fusewright.runtime.plan import Plan, bytes_moved
+from fusewright.runtime.plan import Plan
 from fusewright.runtime.steps import KernelStep, LibraryStep
 
 

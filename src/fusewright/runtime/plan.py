@@ -2,51 +2,30 @@
 
 from __future__ import annotations
 
-import bisect
 import itertools
 import linecache
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusewright.errors import InputError
-from fusewright.ir.graph import HOST, Node
-from fusewright.ir.scalar import Memory
-from fusewright.ir.symbolic import Symbol, evaluate, product
-from fusewright.kernel.form import Access, Kernel, Store
+from fusewright.ir.graph import HOST
+from fusewright.ir.symbolic import Symbol
 from fusewright.native.backend import Backend
 from fusewright.ops import Input
 from fusewright.ops.binding import bindings
-from fusewright.ops.boundary import with_strides
+from fusewright.runtime.descriptions import Description, describe
 from fusewright.runtime.guards import check_arguments, number_types
 from fusewright.runtime.host import HostCode
-from fusewright.runtime.steps import KernelStep, Recipe
+from fusewright.runtime.overlap import ready_for_writes
+from fusewright.runtime.steps import Recipe
 
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _numbers = itertools.count()
-
-
-@dataclass(frozen=True)
-class KernelDescription:
-    nodes: list[Node]
-    schedule: str
-    source: str
-    bytes_moved: int
-    launches: int
-    refusals: tuple[str, ...]
-    """Why its neighbours were not fused into it."""
-
-
-@dataclass(frozen=True)
-class Description:
-    kernels: list[KernelDescription]
-    calls: list[Node]
-    """What runs in PyTorch. A `LibraryCall` says whether it is a fallback, and why."""
-    sizes: dict[Symbol, int]
 
 
 class Plan:
@@ -86,7 +65,8 @@ class Plan:
         checks += ["    return None", f"if not fits and not {code.name(self.fits)}(arguments):"]
         checks += ["    return None"]
         if self.graph.mutations:
-            checks.append(f"[{self._parameters}] = {code.name(self._apart)}(arguments)")
+            separate = code.name(partial(ready_for_writes, self.graph))
+            checks.append(f"[{self._parameters}] = {separate}(arguments)")
         return self._function("*arguments", checks)
 
     def __call__(self, *arguments: Any) -> list[Any]:
@@ -103,12 +83,7 @@ class Plan:
 
     def describe_sizes(self, sizes: dict[Symbol, int]) -> Description:
         """As `describe`. Symbols that are not given take their hints."""
-        steps = self.recipe.steps
-        return Description(
-            [_describe(step, sizes) for step in steps if isinstance(step, KernelStep)],
-            [step.node for step in steps if not isinstance(step, KernelStep)],
-            sizes,
-        )
+        return describe(self.recipe, sizes)
 
     def _function(self, parameters: str, opening: Sequence[str]) -> Callable[..., Any]:
         lines = [f"def run({parameters}):\n", *(f"    {x}\n" for x in (*opening, *self._code.body))]
@@ -149,75 +124,3 @@ class Plan:
         except InputError:
             return False
         return True
-
-    def _apart(self, arguments: Sequence[Any]) -> list[Any]:
-        """The arguments, with a copy for each that shares memory with one that is written."""
-        targets = {mutation.target for mutation in self.graph.mutations}
-        given = list(zip(self.graph.inputs, arguments, strict=True))
-        written = [argument for value, argument in given if value in targets]
-        # Sorted, since an optimiser step writes too many tensors to try every pair.
-        spans = sorted(_span(x) for x in written if x.numel())
-        if any(later[0] < earlier[1] for earlier, later in itertools.pairwise(spans)):
-            raise InputError("two arguments that are both written share memory")
-
-        def is_written(x: Tensor) -> bool:
-            start, end = _span(x)
-            before = bisect.bisect_left(spans, (end,))
-            return bool(x.numel() and before) and spans[before - 1][1] > start
-
-        if any(
-            n > 1 and step == 0
-            for x in written
-            for n, step in zip(x.shape, x.stride(), strict=True)
-        ):
-            raise InputError("an argument that is written is expanded: its elements share memory")
-        torch.autograd.graph.increment_version([x for x in written if not x.is_inference()])
-        return [
-            with_strides(x, x.stride(), copy=True)
-            if value not in targets and value.device != HOST and is_written(x)
-            else x
-            for value, x in given
-        ]
-
-
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-
-
-def overlap(a: Tensor, b: Tensor) -> bool:
-    (a_start, a_end), (b_start, b_end) = _span(a), _span(b)
-    return bool(a.numel() and b.numel()) and a_start < b_end and b_start < a_end
-
-
-def _span(x: Tensor) -> tuple[int, int]:
-    last = sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
-    return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()
-
-
-def _describe(step: KernelStep, known: dict[Symbol, int]) -> KernelDescription:
-    kernel = step.runner.kernel
-    compiled = step.runner.variant(tuple(known.get(s, s.hint) for s in kernel.symbols), {})
-    launches = compiled.variant.launches
-    return KernelDescription(
-        step.segment.nodes,
-        "\n\n".join(launch.schedule for launch in launches),
-        "\n".join(compiled.sources),
-        bytes_moved(kernel, known),
-        len(launches),
-        step.segment.refusals,
-    )
-
-
-def bytes_moved(
-    kernel: Kernel, known: dict[Symbol, int], counted: Callable[[Access], bool] = lambda _: True
-) -> int:
-    """Each buffer read once and written once, as far as the kernel's accesses reach."""
-
-    def value(size: Any) -> int:
-        return evaluate(size, {s: known.get(s, s.hint) for s in getattr(size, "symbols", ())})
-
-    counts: dict[tuple[Any, bool], int] = {}
-    for access in (access for part in kernel.parts for access in part.accesses):
-        if access.buffer.memory is Memory.GLOBAL and counted(access):
-            key = (access.buffer, isinstance(access, Store))
-            counts[key] = counts.get(key, 0) + value(product(axis.extent for axis in access.axes))
-    return sum(min(n, value(b.size)) * int(b.dtype.itemsize) for (b, _), n in counts.items())

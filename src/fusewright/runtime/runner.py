@@ -18,7 +18,8 @@ from fusewright.ir.symbolic import Symbol, evaluate
 from fusewright.ops.binding import solve
 from fusewright.ops.boundary import with_strides
 from fusewright.runtime.guards import check_arguments, is_plain
-from fusewright.runtime.plan import Plan, overlap
+from fusewright.runtime.overlap import overlap
+from fusewright.runtime.plan import Plan
 from fusewright.runtime.routes import Routes
 
 _ASSUMED = "a program keeps the dtypes and devices it was made for, and any size that was 0 or 1"

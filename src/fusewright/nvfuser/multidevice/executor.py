@@ -25,8 +25,8 @@ from fusewright.ops.boundary import with_strides
 from fusewright.passes.sharding import Mesh, Sharded, Sharding, partition
 from fusewright.runtime import world
 from fusewright.runtime.collectives import ProcessTransport
+from fusewright.runtime.descriptions import KernelDescription
 from fusewright.runtime.driver import compile_graph
-from fusewright.runtime.plan import KernelDescription
 
 
 @dataclass(frozen=True)

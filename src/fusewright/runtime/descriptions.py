@@ -1,0 +1,70 @@
+"""What a plan runs at given sizes, for reports."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from fusewright.ir.graph import Node
+from fusewright.ir.scalar import Memory
+from fusewright.ir.symbolic import Symbol, evaluate, product
+from fusewright.kernel.form import Access, Kernel, Store
+from fusewright.runtime.steps import KernelStep, Recipe
+
+
+@dataclass(frozen=True)
+class KernelDescription:
+    nodes: list[Node]
+    schedule: str
+    source: str
+    bytes_moved: int
+    launches: int
+    refusals: tuple[str, ...]
+    """Why its neighbours were not fused into it."""
+
+
+@dataclass(frozen=True)
+class Description:
+    kernels: list[KernelDescription]
+    calls: list[Node]
+    """What runs in PyTorch. A `LibraryCall` says whether it is a fallback, and why."""
+    sizes: dict[Symbol, int]
+
+
+def describe(recipe: Recipe, sizes: dict[Symbol, int]) -> Description:
+    return Description(
+        [_describe(step, sizes) for step in recipe.steps if isinstance(step, KernelStep)],
+        [step.node for step in recipe.steps if not isinstance(step, KernelStep)],
+        sizes,
+    )
+
+
+def _describe(step: KernelStep, known: dict[Symbol, int]) -> KernelDescription:
+    kernel = step.runner.kernel
+    compiled = step.runner.variant(tuple(known.get(s, s.hint) for s in kernel.symbols), {})
+    launches = compiled.variant.launches
+    return KernelDescription(
+        step.segment.nodes,
+        "\n\n".join(launch.schedule for launch in launches),
+        "\n".join(compiled.sources),
+        bytes_moved(kernel, known),
+        len(launches),
+        step.segment.refusals,
+    )
+
+
+def bytes_moved(
+    kernel: Kernel, known: dict[Symbol, int], counted: Callable[[Access], bool] = lambda _: True
+) -> int:
+    """Each buffer read once and written once, as far as the kernel's accesses reach."""
+
+    def value(size: Any) -> int:
+        return evaluate(size, {s: known.get(s, s.hint) for s in getattr(size, "symbols", ())})
+
+    counts: dict[tuple[Any, bool], int] = {}
+    for access in (access for part in kernel.parts for access in part.accesses):
+        if access.buffer.memory is Memory.GLOBAL and counted(access):
+            key = (access.buffer, isinstance(access, Store))
+            counts[key] = counts.get(key, 0) + value(product(axis.extent for axis in access.axes))
+    return sum(min(n, value(b.size)) * int(b.dtype.itemsize) for (b, _), n in counts.items())
