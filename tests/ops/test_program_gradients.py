@@ -22,6 +22,8 @@ def without_gradient(x):
 
 FUNCTIONS = {
     "clamp": lambda x: x.clamp(-1, 1) + x.clamp(min=0) + x.clamp_max(3),
+    "clamp to tensors": lambda x: x[:6].clamp_min(x[1:7]) + x[:6].clamp(max=x[1:7]) * 2,
+    "fmax": lambda x: x[:6].fmax(x[1:7]) + x[:6].fmin(x[1:7]) * 2,
     "hard": lambda x: F.relu6(x) + F.hardtanh(x) + x.relu() + x.abs() + F.leaky_relu(x),
     "hardswish": F.hardswish,
     "hardsigmoid": F.hardsigmoid,

@@ -7,7 +7,11 @@ can differ from the one that PyTorch defines for the whole op.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import reduce
+from operator import or_
 from typing import Any
+
+import torch
 
 from fusewright import ops
 from fusewright.aten.lowering import Call, qualified
@@ -21,6 +25,8 @@ DIFFERENTIATED = "fusewright_differentiated"
 """Set in the `meta` of an FX node whose gradient our rules may be asked for."""
 REFUSAL = "fusewright_refusal"
 """In the `meta` of a `detach`: what it stands for, which cannot be differentiated."""
+_FIRST_WINS_TIES = torch.__version__ < "2.14.0.dev0"
+"""In `clamp`, `fmax` and `fmin`. Later, tensors share the gradient and a number blocks it."""
 
 
 def with_pytorch_gradient(call: Call, result: Value, /, *arguments: Any, **keywords: Any) -> Value:
@@ -54,9 +60,26 @@ def _embedding(
     return _constant_where(ops.unsqueeze(ew.eq(rows, padding), [rows.rank]), y)
 
 
-def _clamp(call: Call, y: Value, x: Value, *_: Any, **__: Any) -> Value:
-    """At a bound all of the gradient goes to `x`."""
+def _ties_to_first(y: Value, x: Value) -> Value:
     return ops.where(ew.eq(as_tensor(x, y.type), y), as_tensor(x, y.type), y)
+
+
+def _clamp_to_numbers(call: Call, y: Value, x: Value, *bounds: Any, **named: Any) -> Value:
+    if _FIRST_WINS_TIES:
+        return _ties_to_first(y, x)
+    given = (bound for bound in (*bounds, *named.values()) if bound is not None)
+    return _constant_where(reduce(or_, (ew.eq(y, as_tensor(b, y.type)) for b in given)), y)
+
+
+def _clamp_to_tensors(call: Call, y: Value, x: Value, *_: Any, **__: Any) -> Value:
+    return _ties_to_first(y, x) if _FIRST_WINS_TIES else y
+
+
+def _extreme_of_numbers(call: Call, y: Value, a: Value, b: Value) -> Value:
+    if _FIRST_WINS_TIES:
+        return _ties_to_first(y, a)
+    a, b = as_tensor(a, y.type), as_tensor(b, y.type)
+    return ops.where(ew.eq(a, b), ew.maximum(a, b), y)
 
 
 def _hardtanh(call: Call, y: Value, _: Value, low: float = -1, high: float = 1) -> Value:
@@ -80,7 +103,9 @@ _CORRECTIONS: dict[str, Callable[..., Value]] = {
     for correction, names in (
         (_detach, "detach"),
         (_embedding, "embedding"),
-        (_clamp, "clamp clamp.Tensor clamp_min clamp_max"),
+        (_clamp_to_numbers, "clamp clamp_min clamp_max"),
+        (_clamp_to_tensors, "clamp.Tensor clamp_min.Tensor clamp_max.Tensor"),
+        (_extreme_of_numbers, "fmax fmin"),
         (_hardtanh, "hardtanh"),
         (_hardsigmoid, "hardsigmoid"),
         (_hardswish, "hardswish"),
