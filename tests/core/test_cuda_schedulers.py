@@ -91,6 +91,7 @@ CASES = {
     "scan-chunks": (lambda x: x.cumsum(-1) - x, (2, 70_001), torch.float64, "i1w"),
     "scan-column-chunks": (lambda x: x.cumsum(0), (2100, 12), F32, "i0w"),
     "any-cluster": (lambda x: x * (x > 4).any(), (100_000,), BF16, "cluster"),
+    "scan-one-vector": (lambda x: x.cumsum(-1), (4,), F32, "vector"),
     "scan-short-rows": (lambda x: x.cumsum(-1) * 2, (301, 13), F32, "thread"),
     "scan-columns": (lambda x: x.cumsum(1), (3, 301, 20), F32, "thread"),
 }

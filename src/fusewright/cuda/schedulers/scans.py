@@ -75,7 +75,7 @@ def _for_rows(
     unroll = min(reads_in_flight(part, lanes), 4)
     threads = min(power_of_two(ceil(length, lanes * unroll)), TEAM)
     if rows <= device.multiprocessors:  # Bound by latency, so each thread takes little.
-        threads = min(max(power_of_two(ceil(length, lanes)), WARP), 2 * THREADS)
+        threads = min(power_of_two(ceil(length, lanes)), 2 * THREADS)
     along = Along(threads, min(unroll, ceil(length, threads * lanes)), trips=None)
     return along, Across(max(THREADS // threads, 1))
 
