@@ -21,9 +21,9 @@ def graph_of(fn, *inputs):
     return import_graph(make_fx(traced, tracing_mode="fake")(*inputs)).graph
 
 
-def centring(shift, shape):
+def centring(shift, shape, device=CPU):
     """Each shift gives a kernel of its own, which nothing else in the process has compiled."""
-    x = ops.tensor_input("x", shape, torch.float32, CPU)
+    x = ops.tensor_input("x", shape, torch.float32, device)
     largest = ops.restore(ops.reduce("max", x, [1]), [1], shape)
     return Graph((x,), (x - largest + shift,))
 

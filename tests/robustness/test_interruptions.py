@@ -2,6 +2,7 @@
 
 import multiprocessing
 import random
+import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -22,8 +23,8 @@ def _empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("FUSEWRIGHT_CACHE_DIR", str(tmp_path))
 
 
-def check(plan, shift, shape):
-    x = torch.randn(shape)
+def check(plan, shift, shape, device="cpu"):
+    x = torch.randn(shape, device=device)
     before = x.clone()
     assert torch.equal(plan(x)[0], centred(before, shift))
     assert torch.equal(x, before)
@@ -48,10 +49,10 @@ def in_child(work):
     return child.exitcode
 
 
-def test_threads_share_a_plan_while_it_compiles_variants():
-    plan = compile_graph(centring(101, (symbol("rows", 1), symbol("columns", 1))))
+def test_threads_share_a_plan_while_it_compiles_variants(device):
+    plan = compile_graph(centring(101, (symbol("rows", 1), symbol("columns", 1)), device))
     shapes = [(3, 5), (40, 1000), (2, 70_000), (5000, 7)]
-    in_threads(6, lambda number: [check(plan, 101, shapes[(number + i) % 4]) for i in range(12)])
+    in_threads(6, lambda n: [check(plan, 101, shapes[(n + i) % 4], device) for i in range(12)])
 
 
 def test_threads_compile_equal_and_different_graphs_at_once():
@@ -122,6 +123,30 @@ def calls_made(work, interrupt_at=None):
     return count
 
 
+@pytest.mark.skipif(
+    threading.current_thread() is not threading.main_thread(),
+    reason="signals go to the main thread",
+)
+def test_a_real_ctrl_c_while_the_compilers_thread_is_at_work(monkeypatch):
+    original, main, interrupted = CpuBackend.compile, threading.get_ident(), threading.Event()
+
+    def compile_slowly(self, source):
+        signal.pthread_kill(main, signal.SIGINT)
+        interrupted.wait(60)
+        return original(self, source)
+
+    # A process that was started in the background ignores the signal.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(CpuBackend, "compile", compile_slowly)
+            compile_graph(centring(150, (7, 33)))
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        interrupted.set()
+    check(compile_graph(centring(150, (7, 33))), 150, (7, 33))
+
+
 def test_ctrl_c_anywhere_in_a_compile():
     def attempt(shift):
         return lambda: check(compile_graph(centring(shift, (7, 33))), shift, (7, 33))
@@ -154,8 +179,8 @@ def test_ctrl_c_in_the_first_call_of_a_compiled_function(stage, monkeypatch):
     assert torch.equal(x, torch.full_like(x, shift))
 
 
-def test_a_call_after_running_out_of_memory():
-    x = torch.randn(4, 1)
+def test_a_call_after_running_out_of_memory(device):
+    x = torch.randn(4, 1, device=device)
     before = x.clone()
     compiled = torch.compile(
         lambda x, n: x.expand(-1, n) * 2, backend="fusewright", dynamic=True, fullgraph=True
