@@ -78,3 +78,15 @@ def test_a_training_step_is_timed_without_being_repeated_on_its_arguments(device
     text = (tmp_path / "report.html").read_text()
     assert count == 0 and "in 2 graphs" in text
     assert not re.search(r"""(src|href)=["'](?!#)|url\(|@import""", text)
+
+
+def test_a_kernel_has_only_its_own_lines_and_sees_neighbours_through_views(tmp_path):
+    def layers(x, w):
+        y = (x + 0.5).view(6, 4) @ w
+        return (y.view(2, 3, 4) + 0.5).sin()
+
+    report = fusewright.explain(layers, torch.randn(2, 3, 4), torch.randn(4, 4))
+    first = layers.__code__.co_firstlineno
+    assert [{x.line - first for x in k.locations} for k in report.kernels] == [{1}, {2}]
+    report.save(tmp_path / "report.html")
+    assert (tmp_path / "report.html").read_text().count("matmul: it is a library call") == 2

@@ -11,7 +11,7 @@ from typing import Any
 
 from fusewright import ops
 from fusewright.debug.communication import CollectiveReport, collective_report, is_wait
-from fusewright.debug.page import Run, render
+from fusewright.debug.page import Run, render, sources_of
 from fusewright.export.atomic import write_text
 from fusewright.ir.graph import HOST, Node, Source
 from fusewright.ops.binding import solve
@@ -135,7 +135,7 @@ def _kernel_report(kernel: KernelDescription) -> KernelReport:
         kernel.source,
         kernel.bytes_moved,
         kernel.launches,
-        list(dict.fromkeys(node.source for node in nodes if node.source is not None)),
+        sources_of(nodes),
         list(kernel.refusals),
     )
 

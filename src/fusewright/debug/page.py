@@ -5,7 +5,7 @@ from __future__ import annotations
 import linecache
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from html import escape
 from importlib.resources import files
@@ -83,8 +83,10 @@ def _section(run: Run, title: str, kernels_before: int) -> str:
 
 def _library_neighbours(plan: Plan, kernel: KernelDescription) -> Iterator[str]:
     users, inside = plan.graph.users, set(kernel.nodes)
-    before = [x.node for node in kernel.nodes for x in node.operands]
-    after = [user for node in kernel.nodes for x in node.results for user in users.get(x, ())]
+    before = _past_views(kernel.nodes, lambda node: [x.node for x in node.operands])
+    after = _past_views(
+        kernel.nodes, lambda node: [user for x in node.results for user in users.get(x, ())]
+    )
     for node in dict.fromkeys(before + after):
         if (
             node not in inside
@@ -92,6 +94,23 @@ def _library_neighbours(plan: Plan, kernel: KernelDescription) -> Iterator[str]:
             and node.results[0].device != HOST
         ):
             yield f"{node.op.name}: {node.op.fallback_reason or 'it is a library call'}"
+
+
+def _past_views(nodes: Sequence[Node], step: Callable[[Node], list[Node]]) -> list[Node]:
+    """What `step` leads to from `nodes`, going on through views, which move no data."""
+    found: dict[Node, None] = {}
+    pending = list(nodes)
+    for node in pending:
+        new = [other for other in step(node) if other not in found]
+        found |= dict.fromkeys(new)
+        pending += [other for other in new if isinstance(other.op, ops.View)]
+    return list(found)
+
+
+def sources_of(nodes: Sequence[Node]) -> list[Source]:
+    """A constant is shared by all who use its value, so its line counts only on its own."""
+    working = [node for node in nodes if not isinstance(node.op, ops.Full)] or nodes
+    return list(dict.fromkeys(node.source for node in working if node.source is not None))
 
 
 def _kernel(
@@ -108,15 +127,15 @@ def _kernel(
         f"<p><b>{_duration(seconds)}</b> for {kernel.bytes_moved:,} bytes in "
         f'{_counted(kernel.launches, "launch", "es")}: <meter value="{min(share, 1):.3f}"></meter> '
         f"<b>{share:.0%}</b> of the copy rate</p>"
-        f"<h4>Source lines</h4>{_lines(node.source for node in kernel.nodes)}"
+        f"<h4>Source lines</h4>{_lines(sources_of(kernel.nodes))}"
         f"<h4>Not fused with</h4><ul>{refused or '<li>No neighbour was refused.</li>'}</ul>"
         f"<details><summary>Schedule</summary><pre>{escape(kernel.schedule)}</pre></details>"
         f"<details><summary>Code</summary><pre>{escape(kernel.source)}</pre></details></article>"
     )
 
 
-def _lines(sources: Iterable[Source | None]) -> str:
-    places = dict.fromkeys((x.file, x.line) for x in sources if x is not None and x.line)
+def _lines(sources: Iterable[Source]) -> str:
+    places = dict.fromkeys((x.file, x.line) for x in sources if x.line)
     rows = (
         f"<tr>{_place(file, line)}<td><code>{escape(_text_of(file, line))}</code></td></tr>"
         for file, line in places
