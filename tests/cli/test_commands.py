@@ -1,6 +1,7 @@
 """The command line, on saved programs and on scripts as people save them."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -154,3 +155,20 @@ def test_help_lists_the_commands_without_importing_pytorch():
         for name in ("explain", "bisect", "export", "bench", "run", "cache", "doctor")
     )
     assert "torch" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("model", "complaint"),
+    [
+        ("lambda x: x.view(3)", "invalid for input of size 4"),
+        ("lambda x: x // x", "in PyTorch itself.*ZeroDivisionError"),
+    ],
+)
+def test_a_model_that_fails_in_pytorch_too_is_bad_input(model, complaint, tmp_path):
+    text = f"import torch\nmodel = {model}\ninputs = [torch.arange(4)]"
+    assert re.search(complaint, facts("bisect", script(tmp_path, text), status=2)["error"])
+
+
+def test_what_a_model_prints_stays_out_of_the_json(tmp_path):
+    text = "import torch\nmodel = lambda x: print('hello') or x + 1\ninputs = [torch.ones(4)]"
+    assert facts("bisect", script(tmp_path, text)) == {"divergence": None}

@@ -14,8 +14,10 @@ import safetensors
 import safetensors.torch
 import torch
 
+from fusewright import ops
 from fusewright.cli.run import run_script
 from fusewright.debug.bisection import first_divergence
+from fusewright.debug.stepping import spared
 from fusewright.debug.subject import Divergence
 from fusewright.debug.timing import call_seconds
 from fusewright.errors import FusewrightError, InputError
@@ -72,12 +74,13 @@ def open_target(
     if path.suffix.lower() == ".py":
         if data is not None:
             raise InputError("--inputs is for a saved program: a script makes its own")
-        return _from_script(path, device)
+        target = _from_script(path, device)
+        return _runnable(target, path) if is_called else target
     program = load(path, device)
     if not is_called and data is None:
         return Target(program, ())
     if data is not None:
-        return Target(program, *next(example_calls(program, _read_tensors(data))))
+        return _runnable(Target(program, *next(example_calls(program, _read_tensors(data)))), path)
     for inputs, keywords in example_calls(program):
         try:
             with torch.no_grad():
@@ -89,6 +92,28 @@ def open_target(
     raise InputError(f"made-up arguments do not suit {path}: {problem}", hint="pass --inputs")
 
 
+def _runnable(target: Target, path: Path) -> Target:
+    """What fails in PyTorch too is bad input, and must not be reported as a fault of ours."""
+    subject = subject_of(target.program, target.inputs, target.keywords)
+    arguments = spared(subject.graph, subject.arguments)
+    with torch.no_grad(), _blaming(f"in PyTorch itself, {path}"):
+        if subject.recording is None:
+            ops.run_reference(subject.graph, arguments)
+        else:
+            subject.recording.replay(arguments)
+    return target
+
+
+@contextlib.contextmanager
+def _blaming(culprit: str) -> Iterator[None]:
+    try:
+        yield
+    except FusewrightError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{culprit} raised {type(error).__name__}: {error}") from error
+
+
 def _read_tensors(path: Path) -> dict[str, torch.Tensor]:
     try:
         return safetensors.torch.load(path.read_bytes())
@@ -97,14 +122,9 @@ def _read_tensors(path: Path) -> dict[str, torch.Tensor]:
 
 
 def _from_script(path: Path, device: str | None) -> Target:
-    try:
-        # Standard output is kept for the command's own result.
-        with contextlib.redirect_stdout(sys.stderr):
-            found = run_script(path, device, run_name="__repro__")
-    except FusewrightError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise InputError(f"{path} raised {type(error).__name__}: {error}") from error
+    # Standard output is kept for the command's own result.
+    with _blaming(str(path)), contextlib.redirect_stdout(sys.stderr):
+        found = run_script(path, device, run_name="__repro__")
     subject = next((found[name] for name in ("program", "fd", "model") if name in found), None)
     inputs, keywords = found.get("inputs"), found.get("keywords", {})
     if not (callable(subject) or isinstance(subject, FusionDefinition)) or not isinstance(
@@ -117,7 +137,8 @@ def _from_script(path: Path, device: str | None) -> Target:
     if isinstance(subject, FusionDefinition):
         inputs = plain_arguments(subject.fusion, inputs)
         subject = subject.program(inputs, device=device)
-    program = subject if isinstance(subject, Program) else trace(subject, *inputs, **keywords)
+    with _blaming(f"the model of {path}"), contextlib.redirect_stdout(sys.stderr):
+        program = subject if isinstance(subject, Program) else trace(subject, *inputs, **keywords)
     return Target(
         program, inputs, keywords, found.get("overrides", {}), bool(found.get("gradients"))
     )
