@@ -102,6 +102,30 @@ def test_validate(device):
     assert fd.validate_definition() == (True, None)
 
 
+def test_validate_tells_cancellation_from_a_wrong_result(device):
+    inputs = [sample([512, 1024], low=-9, high=9, seed=seed).to(device) for seed in range(2)]
+    fd = define(lambda ops, x, y: ops.sum(ops.mul(x, y), [0]), inputs)
+    exact = (inputs[0] * inputs[1]).double().sum(0).float()
+    for right in (fd.validate(inputs)[0], exact):
+        nvfuser.validate_with_auto_inferred_outputs(fd.fusion, [right], inputs)
+    lacking_a_term = exact.clone()
+    lacking_a_term[7] -= inputs[0][0, 7] * inputs[1][0, 7]
+    for wrong in (lacking_a_term, exact * 1.0001, exact + 0.01, exact.bfloat16().float()):
+        with pytest.raises(RuntimeError, match="Validation error in output 0"):
+            nvfuser.validate_with_auto_inferred_outputs(fd.fusion, [wrong], inputs)
+
+
+def test_validate_replays_the_draws_and_the_inputs_from_before_the_run(device):
+    x = sample([512, 1024], low=-90, high=90).to(device)
+    with FusionDefinition() as fd:
+        held = fd.from_pytorch(x)
+        scaled = fd.ops.mul(held, fd.ops.rand_like(held))
+        fd.add_output(scaled, held)
+        fd.add_output(fd.ops.sum(scaled, [0]))
+    (total,) = fd.validate([x])
+    assert_same([total], [x.sum(0)], rtol=1e-4, atol=1e-2)
+
+
 def test_equality_covers_everything_that_defines_a_program():
     def fusion(
         shape=(-1, 4), dense=True, dtype=DataType.Float, scale=2.0, dim=0, swap=False, dead=False

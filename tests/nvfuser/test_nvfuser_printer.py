@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from nvfuser_checks import assert_same, define, rebuilt, run_both, sample
 
 from fusewright.nvfuser import DataType, FusionDefinition, translate_fusion
-from fusewright.nvfuser.validation import reference_outputs
+from fusewright.nvfuser.validation import Replay
 
 HEADER = "def nvfuser_fusion(fd : FusionDefinition) -> None :\n"
 
@@ -229,4 +229,4 @@ def test_random_graphs_survive_printing(device, seed):
     for number, x in enumerate(inputs):
         expected = [twin[number].to(device) for _, twin in known[-3:]]
         assert_same(run_both(fd, [x.to(device)], device), expected)
-        assert_same(reference_outputs(fd.fusion, [x.to(device)]), expected)
+        assert_same(Replay(fd.fusion, [x.to(device)]).outputs, expected)

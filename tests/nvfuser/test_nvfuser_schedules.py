@@ -86,6 +86,19 @@ def test_pointwise(device):
     assert fd.ke.is_compiled()
 
 
+def test_a_loop_of_any_size_is_unrolled_for_the_size_it_has(device):
+    with FusionDefinition() as fd:
+        y = fd.ops.neg(fd.define_tensor([-1, -1], True))
+        fd.add_output(y)
+        bind(y.split(1, 8), grid_x=0, unroll=1, block_x=2)
+    for length, copies in ((20, 3), (33, 5)):
+        x = sample([3, length]).to(device)
+        assert_same(fd.manual_execute([x]), [-x])
+        assert re.search(rf"(\w+) = pad\(\w+, {copies}\).*bind\(\1, unroll", steps(fd, [x]), re.S)
+    with pytest.raises(RuntimeError, match="Cannot unroll and vectorise 2000 elements"):
+        fd.manual_execute([torch.ones(3, 16000, device=device)])
+
+
 def test_block_reduction_by_rfactor(device):
     with FusionDefinition() as fd:
         total = fd.ops.sum(fd.define_tensor([-1, -1], True), [1])
@@ -235,7 +248,7 @@ ILLEGAL = [
     ("2048 x 1 x 1 threads is too large", lambda y, total: bind(y, block_x=1)),
     ("bound to two loops", lambda y, total: (bind(y, grid_x=0), bind(y, grid_x=1))),
     ("power of two", lambda y, total: bind(y.split(1, 3), vectorize=2)),
-    ("not a constant", lambda y, total: bind(y, unroll=0)),
+    ("not a constant", lambda y, total: bind(y, vectorize=0)),
     (
         "Conflicting",
         lambda y, total: (bind(y.split(1, 4), block_x=2), bind(total.split(1, 8), block_x=2)),
@@ -287,7 +300,7 @@ def test_named_schedulers(device, build, fitting):
     assert_same(fd.manual_execute(inputs, parameters), fd.manual_validate(inputs))
     if isinstance(parameters, nvfuser.ReductionParams):
         parameters.unroll_factor_top_of_vectorization = 3
-        expected = nvfuser.validation.reference_outputs(fd.fusion, inputs)
+        expected = nvfuser.validation.Replay(fd.fusion, inputs).outputs
         assert_same(fd.manual_execute(inputs, parameters), expected)
         assert ", 3)" in steps(fd, inputs)
 

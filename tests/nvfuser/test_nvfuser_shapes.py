@@ -224,8 +224,21 @@ def test_index_put_accumulate_adds_repeated_rows(device):
     )
 
 
-def test_an_index_out_of_range_is_a_runtime_error():
-    inputs = [sample([4, 3]), torch.tensor([1, 4])]
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_a_negative_index_counts_from_the_end(device, dtype):
+    def build(ops, x, line, grid):
+        return [ops.index_select(x, line, 0), ops.gather(x, grid, 0), ops.scatter(x, grid, x, 0)]
+
+    def reference(x, line, grid):
+        return [x[line], x.gather(0, grid % 4), x.scatter(0, grid % 4, x)]
+
+    indices = [torch.tensor([-1, 2, -4]), torch.tensor([[-1, 0, -3], [1, -2, -4]])]
+    check(build, reference, [sample([4, 3], dtype), *indices], device)
+
+
+@pytest.mark.parametrize("index", [4, -5])
+def test_an_index_out_of_range_is_a_runtime_error(index):
+    inputs = [sample([4, 3]), torch.tensor([1, index])]
     fd = define(lambda ops, x, index: ops.index_select(x, index, 0), inputs)
     for _ in range(2):
         with pytest.raises(RuntimeError, match="out of range"):

@@ -239,11 +239,10 @@ class FusionDefinition(LegacyMethods):
         self._define_from_method()
         if not isinstance(expected, Sequence | None):
             raise incompatible("validate", f"Expected a list of references, got {type(expected)}")
-        if not expected:
-            expected = validation.reference_outputs(self.fusion, inputs, device)
+        reference = expected or validation.Replay(self.fusion, inputs, device)
         outputs = run()
         tolerances = validation.get_val_tolerances(self.fusion, inputs, device)
-        validation.compare_outputs(outputs, expected, tolerances)
+        validation.compare_outputs(outputs, reference, tolerances)
         return outputs
 
     def program(self, inputs: Sequence[Any] | None = None, *, device: Device = None) -> Program:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fusewright.debug.oracle import Oracle
 from fusewright.errors import FusewrightError
+from fusewright.ir.dtypes import FLOATS
 from fusewright.ir.symbolic import hint, product
 from fusewright.nvfuser.datatypes import FLOAT8, TORCH_DTYPES, Category, real_type
 from fusewright.nvfuser.enums import DataType
@@ -35,17 +39,45 @@ class ValidationError(FusewrightError):
     """A result differs from its reference."""
 
 
-def reference_outputs(fusion: Fusion, inputs: Sequence[Any], device: Device = None) -> list[Tensor]:
-    """What `execute` should return. The inputs and the generators are left as they were."""
-    arguments = plain_arguments(fusion, inputs)
-    chosen = choose_device(fusion, arguments, device)
-    graph = specialize(fusion, arguments, chosen).graph
-    written = {mutation.target for mutation in graph.mutations}
-    gpus = [chosen.index] if chosen.type == "cuda" else []
-    with torch.no_grad(), torch.random.fork_rng(gpus):
-        pairs = zip(graph.inputs, arguments, strict=True)
-        copies = [with_strides(x, x.stride(), copy=True) if v in written else x for v, x in pairs]
-        return run_reference(graph, copies)
+class Replay:
+    """A fusion run op by op. The inputs and the generators are left as they were."""
+
+    def __init__(self, fusion: Fusion, inputs: Sequence[Any], device: Device = None) -> None:
+        arguments = plain_arguments(fusion, inputs)
+        chosen = choose_device(fusion, arguments, device)
+        self._graph = specialize(fusion, arguments, chosen).graph
+        self._gpus = [chosen.index] if chosen.type == "cuda" else []
+        self._states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, self._gpus)]
+        self._arguments = self._with_copies(arguments)
+        with self._first_draws():
+            self.outputs: list[Tensor] = run_reference(self._graph, self._with_copies(arguments))
+
+    def is_rounding(self, position: int, found: Tensor) -> bool:
+        """Whether `found` is about as near to the float64 result as the replay is.
+
+        A fixed tolerance rejects right results where terms cancel, as in a dot product.
+        """
+        with torch.no_grad():
+            return self._oracle.fault(self._graph.outputs[position], found) is None
+
+    @cached_property
+    def _oracle(self) -> Oracle:
+        with self._first_draws():
+            return Oracle(self._graph, self._arguments)
+
+    def _with_copies(self, arguments: Sequence[Any]) -> list[Any]:
+        written = {mutation.target for mutation in self._graph.mutations}
+        pairs = zip(self._graph.inputs, arguments, strict=True)
+        with torch.no_grad():
+            return [with_strides(x, x.stride(), copy=True) if v in written else x for v, x in pairs]
+
+    @contextmanager
+    def _first_draws(self) -> Iterator[None]:
+        with torch.no_grad(), torch.random.fork_rng(self._gpus):
+            torch.set_rng_state(self._states[0])
+            for gpu, state in zip(self._gpus, self._states[1:], strict=True):
+                torch.cuda.set_rng_state(state, gpu)
+            yield
 
 
 def get_val_tolerances(
@@ -87,15 +119,21 @@ def _base_tolerance(tensor: TensorView) -> float:
 
 
 def compare_outputs(
-    outputs: Sequence[Tensor], expected: Sequence[Tensor], tolerances: Sequence[tuple[float, float]]
+    outputs: Sequence[Tensor],
+    reference: Sequence[Tensor] | Replay,
+    tolerances: Sequence[tuple[float, float]],
 ) -> None:
+    expected = reference.outputs if isinstance(reference, Replay) else reference
     if not len(outputs) == len(expected) == len(tolerances):
         raise ValidationError(f"Expected {len(expected)} outputs, but got {len(outputs)}")
     for position, (found, wanted) in enumerate(zip(outputs, expected, strict=True)):
         problem = _difference(
             found, torch.as_tensor(wanted).to(found.device), *tolerances[position]
         )
-        if problem is not None:
+        is_inexact = found.dtype in FLOATS or found.is_complex()
+        if problem is not None and not (
+            is_inexact and isinstance(reference, Replay) and reference.is_rounding(position, found)
+        ):
             raise ValidationError(f"Validation error in output {position}: {problem}")
 
 
@@ -123,5 +161,5 @@ def validate_with_auto_inferred_outputs(
     fusion: Fusion, fusion_outputs: Sequence[Tensor], args: Sequence[Any]
 ) -> None:
     device = fusion_outputs[0].device if fusion_outputs else None
-    expected = reference_outputs(fusion, args, device)
-    compare_outputs(fusion_outputs, expected, get_val_tolerances(fusion, args, device))
+    replay = Replay(fusion, args, device)
+    compare_outputs(fusion_outputs, replay, get_val_tolerances(fusion, args, device))

@@ -180,8 +180,11 @@ def _bind(schedule: Schedule, bindings: dict[Axis, ParallelType], has_threads: b
     for loop, kind in bindings.items():
         if kind is ParallelType.unswitch:
             schedule.unswitch(loop)
-        elif kind in _WEAKEST_FIRST:
-            schedule.bind(loop, Loop.UNROLL if kind is ParallelType.unroll else Loop.VECTOR)
+        elif kind is ParallelType.unroll:
+            count = max(exact_extent(schedule.sizes, loop.extent), 1)
+            schedule.bind(schedule.pad(loop, count), Loop.UNROLL)
+        elif kind is ParallelType.vectorize:
+            schedule.bind(loop, Loop.VECTOR)
     copies = schedule.count(*schedule.bound(Loop.UNROLL, Loop.VECTOR))
     if copies > MAX_UNROLLED:
         raise ScheduleError(

@@ -1,4 +1,7 @@
-"""Rules for reading and writing at indices."""
+"""Rules for reading and writing at indices.
+
+A negative index counts from the end. nvFuser checks none, and its repro scripts draw them.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +33,7 @@ def _index_select(t: Translator, arg: TensorView, index: TensorView, dim: int) -
         chosen = ops.reshape(resized(chosen, line), [chosen.shape[dim]])
     chosen = chosen if index.ndim else ops.reshape(chosen, [1])
     back = [*range(1, dim + 1), 0, *range(dim + 1, arg.ndim)]
-    return tuple(ops.permute(ops.gather(x, [chosen], [dim]), back) for x in t.parts(arg))
+    return tuple(ops.permute(ops.gather(x, [chosen], [dim], wrap=True), back) for x in t.parts(arg))
 
 
 @rule("select")
@@ -64,15 +67,15 @@ def _covering(
     return shape
 
 
-def _along(parts: Parts, index: Value, dim: int, wrap: bool) -> Parts:
+def _along(parts: Parts, index: Value, dim: int) -> Parts:
     indices = ops.along(index, dim)
-    return tuple(ops.gather(x, indices, range(index.rank), wrap=wrap) for x in parts)
+    return tuple(ops.gather(x, indices, range(index.rank), wrap=True) for x in parts)
 
 
 @rule("gather")
 def _gather(t: Translator, arg: TensorView, index: TensorView, dim: int) -> Parts:
     parts = t.parts(arg, shape=_covering(t, arg, index, dim))
-    return _along(parts, t.parts(index)[0], dim, wrap=False)
+    return _along(parts, t.parts(index)[0], dim)
 
 
 @rule("take_along_axis")
@@ -82,7 +85,7 @@ def _take_along_axis(t: Translator, arg: TensorView, index: TensorView, dim: int
         for d in range(arg.ndim)
     ]
     parts = t.parts(arg, shape=replace_at(shape, dim, t.size((arg, dim))))
-    return _along(parts, t.parts(index, shape=shape)[0], dim, wrap=True)
+    return _along(parts, t.parts(index, shape=shape)[0], dim)
 
 
 @rule("scatter")
@@ -94,10 +97,11 @@ def _scatter(t: Translator, arg: TensorView, index: TensorView, src: Operand, di
     values = [resized(x, places.shape) for x in t.parts(src, arg.data_type, shape)]
     indices, dims = ops.along(places, dim), range(arg.ndim)
     if len(values) == 1:
-        return (ops.scatter(t.parts(arg)[0], values[0], indices, dims),)
+        return (ops.scatter(t.parts(arg)[0], values[0], indices, dims, wrap=True),)
     # Where indices repeat, both parts must come from the same element. So its position is written.
     unwritten = ops.full(t.shape(arg), -1, torch.int64, t.device)
-    winner = ops.scatter(unwritten, ops.iota(places.shape, dim, t.device), indices, dims)
+    positions = ops.iota(places.shape, dim, t.device)
+    winner = ops.scatter(unwritten, positions, indices, dims, wrap=True)
     if 0 in places.shape:
         return t.parts(arg)
     sources = [
