@@ -28,6 +28,7 @@ ONE_RANK = [
 TWO_RANKS = [
     (api.test_dtensors_with_uneven_shards, {"rows": 7}),
     (modules.test_redistributing_through_host_memory, {}),
+    (modules.test_sequence_parallel_layers_scatter_their_sums, {"on_host": False}),
     (resharding.test_within_a_mesh, {}),
     (resharding.test_between_meshes, {}),
     (resharding.test_dtypes_that_gloo_refuses, {"dtype": torch.float8_e4m3fn}),

@@ -6,6 +6,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -14,11 +15,18 @@ from ranks import on_ranks
 from sharded_checks import block, issuing, line
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from fusewright import InputError, ShardingError
-from fusewright.distributed import ExpertParallel, TensorParallelLinear, parallelize, placements
+from fusewright.distributed import (
+    ExpertParallel,
+    TensorParallelLinear,
+    linear,
+    parallelize,
+    placements,
+)
 
 ROOT = Path(__file__).parents[2]
 PLAN = {"0": ColwiseParallel(), "2": RowwiseParallel()}
@@ -94,6 +102,51 @@ def test_layouts_wildcards_and_other_styles_are_as_in_pytorch():
         outputs[-1].square().sum().backward()
         outputs.append([parameter.grad.full_tensor() for parameter in sharded.parameters()])
     torch.testing.assert_close(outputs[:2], outputs[2:])
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("on_host", [False, True])
+def test_sequence_parallel_layers_scatter_their_sums(on_host, device="cpu"):
+    whole, mesh = mlp(12).to(device), line(device)
+    plan = {
+        "0": ColwiseParallel(input_layouts=Shard(1)),
+        "2": RowwiseParallel(output_layouts=Shard(1)),
+    }
+    sharded = parallelize(copy.deepcopy(whole), mesh, plan)
+    x, grad = torch.randn(3, 4, 10).to(device).requires_grad_(), torch.randn(3, 4, 7).to(device)
+    own = block(x, 1).detach().requires_grad_()
+    with mock.patch.object(linear, "redistributed", wraps=placements.redistributed) as move:
+        move.side_effect = placements._redistributed_on_host if on_host else None
+        with CommDebugMode() as mode:
+            output = sharded(own)
+            output.backward(block(grad, 1))
+    whole(x).backward(grad)
+    torch.testing.assert_close((output, own.grad), (block(whole(x), 1), block(x.grad, 1)))
+    assert_same_gradients(sharded, whole)
+    if device == "cpu" and not on_host:
+        issued = {op.__name__: count for op, count in mode.get_comm_counts().items()}
+        assert issued == {"all_gather_into_tensor": 2, "reduce_scatter_tensor": 2}
+
+
+@on_ranks(2)
+def test_a_partial_output_has_the_bias_once():
+    whole, x = nn.Linear(10, 7), torch.randn(5, 10)
+    style = RowwiseParallel(output_layouts=Partial(), use_local_output=False)
+    sharded = parallelize(copy.deepcopy(whole), line(), style)
+    outputs = sharded(block(x, 1)).full_tensor(), whole(x)
+    torch.testing.assert_close(*outputs)
+    sum(output.square().sum() for output in outputs).backward()
+    assert_same_gradients(sharded, whole)
+
+
+@on_ranks(2)
+def test_a_model_built_on_the_meta_device_is_initialised_as_linear_layers():
+    with torch.device("meta"):
+        model = mlp(12)
+    for module in parallelize(model, line(), PLAN).to_empty(device="cpu"):
+        if isinstance(module, nn.Linear):
+            nn.init.ones_(module.weight), nn.init.zeros_(module.bias)
+    assert model(torch.ones(2, 10)).eq(120).all()
 
 
 @on_ranks(2)

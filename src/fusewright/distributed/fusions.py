@@ -35,6 +35,8 @@ class Layer:
     has_bias: bool
     dtype: torch.dtype
     device: torch.device
+    is_summed: bool
+    """Else the output (row-wise) or the input's gradient (column-wise) is this rank's share."""
 
     def graph(self, rows: Int) -> tuple[Graph, list[Sharding]]:
         """The layer, and the shardings of its inputs and then its output.
@@ -42,7 +44,7 @@ class Layer:
         Each rank compiles as if all shards had the size of its own. That size is in no
         collective, so uneven and empty shards need nothing more.
         """
-        count, dim = len(self.mesh.ranks), self.cut_dim
+        count, dim = len(self.mesh.ranks) if self.is_summed else 1, self.cut_dim
         outputs, inputs = (n * count if d == dim else n for d, n in enumerate(self.shard))
         shapes = {"x": (rows, inputs), "weight": (outputs, inputs), "bias": (outputs,)}
         x, weight, bias = (ops.tensor_input(*x, self.dtype, self.device) for x in shapes.items())
@@ -62,6 +64,10 @@ def _plan(layer: Layer, rows: Int, gradients: tuple[int, ...] | None) -> Plan:
     else:
         graph = backward_graph(graph, gradients, [0])
         given, wanted = shardings, [shardings[position] for position in gradients]
+    if not layer.is_summed:
+        if gradients is None and layer.cut_dim == 1 and world.rank() != layer.mesh.ranks[0]:
+            graph = Graph(graph.inputs, (ops.linear(*graph.inputs[:2]),))  # The bias counts once.
+        return compile_graph(graph)
     outputs = tuple(Sharded(held)(x) for x, held in zip(graph.outputs, wanted, strict=True))
     return compile_graph(partition(Graph(graph.inputs, outputs), given, ProcessTransport()).graph)
 
@@ -78,7 +84,8 @@ class LayerRunner:
         count = len(arguments[0])
         key = (layer, count if count < 2 else _ROWS, gradients)
         if key not in self._agreed:
-            facts = (layer.cut_dim, layer.whole, layer.has_bias, layer.dtype, count, gradients)
+            form = layer.cut_dim, layer.whole, layer.has_bias, layer.is_summed
+            facts = form, layer.dtype, count, gradients
             world.agree(layer.mesh.ranks, repr(facts))
             self._agreed.add(key)
         with torch.autocast(layer.device.type, enabled=False):

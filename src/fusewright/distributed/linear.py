@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
 from fusewright.distributed.fusions import Layer, LayerRunner, ShardedLinear
@@ -15,20 +15,19 @@ from fusewright.distributed.placements import as_dtensor, distributed, line_of, 
 from fusewright.errors import InputError, ShardingError
 
 
-class TensorParallelLinear(nn.Module):
+class TensorParallelLinear(nn.Linear):
     """`linear`, sharded as one of PyTorch's two styles says. Its parameters are DTensors.
 
     Column-wise, it takes the whole input and gives this rank's output features, and its backward
     pass has one all-reduce. Row-wise, it takes this rank's input features and gives the whole
-    output, after one all-reduce. The style's layouts and `use_local_output` are followed.
+    output, after one all-reduce. The style's layouts and `use_local_output` are followed: for
+    a sharded one, a reduce-scatter takes the all-reduce's place.
     """
-
-    bias: nn.Parameter | None
 
     def __init__(
         self, linear: nn.Linear, mesh: DeviceMesh, style: ColwiseParallel | RowwiseParallel
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # That of `nn.Linear` would make the whole weight again.
         if not isinstance(style, ColwiseParallel | RowwiseParallel):
             raise ShardingError(f"expected ColwiseParallel() or RowwiseParallel(), got {style!r}")
         if isinstance(linear.weight, DTensor):
@@ -48,20 +47,26 @@ class TensorParallelLinear(nn.Module):
         if x.ndim == 0:
             raise InputError("expected an input with at least one dimension")
         features, whole = Shard(x.ndim - 1), Replicate()
-        taken, given = (features, whole) if self._is_rowwise else (whole, features)
+        taken: Placement = features if self._is_rowwise else whole
+        given: Placement = features
         layout = _positive(self.style.input_layouts[0], x.ndim)
         if not isinstance(x, DTensor) and layout != taken:
             x = self._from_local(x, layout)
-        leading = x.shape[:-1]
+        leading, wanted = x.shape[:-1], _positive(self.style.output_layouts[0], x.ndim)
+        if self._is_rowwise:
+            is_summed = wanted == whole
+            given = whole if is_summed else Partial()
+        else:
+            is_summed = not (isinstance(x, DTensor) and x.placements[0].is_shard())
         if isinstance(x, DTensor):
-            x = redistributed(x, [taken]).to_local()
-        y = self._local(x.reshape(math.prod(leading), x.shape[-1]))
-        y = y.view(*leading, y.shape[-1])
-        layout = _positive(self.style.output_layouts[0], y.ndim)
-        if layout == given and self.style.use_local_output:
+            of_gradient = taken if is_summed or self._is_rowwise else Partial()
+            x = redistributed(x, [taken]).to_local(grad_placements=[of_gradient])
+        y = self._local(x.reshape(math.prod(leading), x.shape[-1]), is_summed)
+        y = y if len(leading) == 1 else y.view(*leading, y.shape[-1])
+        if wanted == given and self.style.use_local_output:
             return y
         placed = as_dtensor(y, self.device_mesh, [given], [*leading, self.out_features])
-        placed = redistributed(placed, [layout])
+        placed = redistributed(placed, [wanted])
         return placed.to_local() if self.style.use_local_output else placed
 
     def _from_local(self, x: Tensor, layout: Placement) -> DTensor:
@@ -69,7 +74,7 @@ class TensorParallelLinear(nn.Module):
             return as_dtensor(x, self.device_mesh, [layout], [*x.shape[:-1], self.in_features])
         return DTensor.from_local(x, self.device_mesh, [layout], run_check=False)
 
-    def _local(self, rows: Tensor) -> Tensor:
+    def _local(self, rows: Tensor, is_summed: bool) -> Tensor:
         parameters: list[Tensor] = [x for x in (self.weight, self.bias) if x is not None]
         operands = [rows, *(x.to_local() if isinstance(x, DTensor) else x for x in parameters)]
         if torch.is_autocast_enabled(rows.device.type):
@@ -82,15 +87,13 @@ class TensorParallelLinear(nn.Module):
                 f"on this rank, got {x.shape[1]} of {x.dtype} on {x.device}"
             )
         sizes = (self.out_features, self.in_features), (weight.shape[0], weight.shape[1])
-        layer = Layer(self._mesh, int(self._is_rowwise), *sizes, bool(bias), x.dtype, x.device)
+        cut_dim = int(self._is_rowwise)
+        layer = Layer(self._mesh, cut_dim, *sizes, bool(bias), x.dtype, x.device, is_summed)
         y: Tensor = ShardedLinear.apply(self._runner, layer, *operands)  # type: ignore[no-untyped-call]
         return y
 
     def extra_repr(self) -> str:
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, style={type(self.style).__name__}"
-        )
+        return f"{super().extra_repr()}, style={type(self.style).__name__}"
 
 
 def _positive(placement: Placement, rank: int) -> Placement:

@@ -62,5 +62,5 @@ def _apply(style: ParallelStyle, module: nn.Module, mesh: DeviceMesh) -> None:
     sharded = TensorParallelLinear(module, mesh, style)
     for name in vars(sharded).keys() - vars(module).keys():
         vars(module)[name] = vars(sharded)[name]
-    module.weight, module.bias = sharded.weight, sharded.bias  # type: ignore[assignment]
-    module.__class__ = TensorParallelLinear  # type: ignore[assignment]
+    module.weight, module.bias = sharded.weight, sharded.bias
+    module.__class__ = TensorParallelLinear
