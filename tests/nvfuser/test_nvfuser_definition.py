@@ -205,6 +205,15 @@ def test_profiler(device):
         nvfuser.get_fusion_profile()
 
 
+def test_a_fusion_of_views_is_one_segment_that_moves_nothing(device):
+    inputs = [sample([3, 4]).to(device)]
+    fd = define(lambda ops, x: ops.permute(x, [1, 0]), inputs)
+    with PythonProfiler() as profiler:
+        fd.execute(inputs)
+    (segment,) = profiler.profile.kernel_profiles
+    assert (segment.scheduler, segment.output_bytes, fd.segment(inputs)) == ("expr_eval", 0, 1)
+
+
 def test_values_and_expressions():
     with FusionDefinition() as fd:
         x = fd.define_tensor([1, 4, 6], True)

@@ -153,6 +153,16 @@ def test_scaled_mm(device, scales, has_bias):
     check(build, reference, [*operands, *factors, whole([32], torch.bfloat16)], device)
 
 
+def test_scaled_mm_gives_block_scales_and_gamma(device):
+    operands = [whole([16, 48], E4M3), whole([32, 48], E4M3, 1).T, *torch.tensor([4e3, 2]).unbind()]
+    a, b, *_ = inputs = [x.to(device) for x in operands]
+    options = {"dtype": DataType.Float8_e4m3fn, "output_block_scale_size": 8, "output_gamma": True}
+    fd = define(lambda ops, *xs: ops.scaled_mm(*xs, **options), inputs)
+    product, blocks, gamma = run_both(fd, inputs, device)
+    restored = product.float() * blocks.float().repeat_interleave(8, 1) * gamma
+    assert_same([restored], [a.float() @ b.float() * 8e3], rtol=2**-4, atol=0)
+
+
 def attention_inputs(device, dtype=torch.bfloat16, batch=(2, 3), keys=16):
     shapes = [[*batch, length, 8] for length in (16, keys, keys, 16)]
     return [sample(shape, dtype, -1, 1, seed).to(device) for seed, shape in enumerate(shapes)]

@@ -122,7 +122,7 @@ class FusionExecutorCache:
 
     def count_segments(self, inputs: Sequence[Any], device: Device = None) -> int:
         steps = self.prepare(inputs, device)[0].plan.recipe.steps
-        return sum(isinstance(step, KernelStep) or is_segment(step.node) for step in steps)
+        return max(sum(isinstance(x, KernelStep) or is_segment(x.node) for x in steps), 1)
 
     def get_output_shardings(self) -> list[Any]:
         """Empty, as no tensor has a device mesh."""

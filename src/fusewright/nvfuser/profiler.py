@@ -137,6 +137,8 @@ def profiled_run(
                 kernel.device = device.index
                 kernel.stream = torch.cuda.current_stream(device).stream_id
             profile.kernel_profiles.append(kernel)
+    if not profile.kernel_profiles:  # To nvFuser, a fusion of views alone is one segment.
+        profile.kernel_profiles.append(KernelProfile("views", "expr_eval", 0, 0))
     profile.segments = len(profile.kernel_profiles)
     profile.kernel_time_ms = sum(kernel.time_ms for kernel in profile.kernel_profiles)
     profile.compile_time_ms = variant.compile_seconds * 1e3

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
 
 from fusewright import ops
 from fusewright.ir.graph import TensorType, Value
+from fusewright.ir.layout import Shape
 from fusewright.ir.symbolic import Int, ceil_divide, product
 from fusewright.nvfuser.datatypes import FLOAT8, TORCH_DTYPES
 from fusewright.nvfuser.enums import DataType
@@ -89,13 +93,9 @@ def _grouped_mm(
     mat2: TensorView,
     offsets: TensorView,
     *scales: TensorView,
-    dtype: DataType = DataType.BFloat16,
-    output_block_scale_size: int = 0,
-    output_block_scale_dtype: DataType = DataType.BFloat16,
-    output_gamma: bool = False,
-    **unsupported: TensorView,
+    **options: Any,
 ) -> Parts | list[Parts | None]:
-    if unsupported:
+    if unsupported := [name for name in ("alpha", "bias", "beta") if name in options]:
         t.fail(f"grouped_mm: {' and '.join(unsupported)} are not supported yet")
     t.matched([(mat1, mat1.ndim - 1), (mat2, mat2.ndim - 2)])
     groups = t.matched([(offsets, 0), *((x, 0) for x in (mat1, mat2) if x.ndim == 3)])
@@ -105,13 +105,27 @@ def _grouped_mm(
     if not scales:
         (plain,) = call(library.grouped_mm, operands, [operands[0].type.with_shape(shape)])
         return split(plain, mat1.data_type)
-    is_scaled = dtype in FLOAT8 and (output_block_scale_size or output_gamma)
-    working = DataType.Float if dtype in FLOAT8 else dtype
     for scale, matrix, last in zip(scales, (mat1, mat2), ((rows, 1), (1, columns)), strict=True):
         expected = (groups, *last) if 3 in (matrix.ndim, len(shape)) else last
         operands.append(_scale(t, scale, expected))
+    return _scaled_product(t, library.scaled_grouped_mm, operands, shape, **options)
+
+
+def _scaled_product(
+    t: Translator,
+    function: Callable[..., torch.Tensor],
+    operands: Sequence[Value | None],
+    shape: Shape,
+    dtype: DataType = DataType.BFloat16,
+    output_block_scale_size: int = 0,
+    output_block_scale_dtype: DataType = DataType.BFloat16,
+    output_gamma: bool = False,
+) -> list[Parts | None]:
+    """The product, its block scales and its gamma."""
+    is_scaled = dtype in FLOAT8 and (output_block_scale_size or output_gamma)
+    working = DataType.Float if dtype in FLOAT8 else dtype
     result = TensorType(shape, TORCH_DTYPES[working], t.device)
-    (exact,) = call(library.scaled_grouped_mm, [*operands, result.dtype], [result])
+    (exact,) = call(function, [*operands, result.dtype], [result])
     limit = torch.finfo(TORCH_DTYPES[dtype]).max if is_scaled else None
     scaled, blocks, gamma = _output_scales(
         t, exact, limit, output_block_scale_size, output_block_scale_dtype, output_gamma
@@ -172,11 +186,8 @@ def _scaled_mm(
     scale2: TensorView,
     alpha: TensorView | None = None,
     bias: TensorView | None = None,
-    dtype: DataType = DataType.BFloat16,
-    **outputs: object,
+    **options: Any,
 ) -> list[Parts | None]:
-    if outputs.get("output_block_scale_size") or outputs.get("output_gamma"):
-        raise NotImplementedError("scaled_mm: output block scales and gamma are not supported")
     t.matched([(mat1, 1), (mat2, 0)])
     rows, columns = t.shape(mat1)[0], t.shape(mat2)[1]
     is_per_tensor = all(product(t.shape(scale)) == 1 for scale in (scale1, scale2))
@@ -186,7 +197,6 @@ def _scaled_mm(
         first = first * _scale(t, alpha, (1, 1))
     if bias is not None:
         t.matched([(mat2, 1), (bias, bias.ndim - 1)])
-    result = TensorType((rows, columns), TORCH_DTYPES[dtype], t.device)
     offset = None if bias is None else t.joined(bias)
-    arguments = [t.joined(mat1), t.joined(mat2), first, second, offset, result.dtype]
-    return [split(call(library.scaled_mm, arguments, [result])[0], dtype), None, None]
+    operands = [t.joined(mat1), t.joined(mat2), first, second, offset]
+    return _scaled_product(t, library.scaled_mm, operands, (rows, columns), **options)
