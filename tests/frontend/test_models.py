@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from frontend.checking import compiled, normal, slow_on_the_cpu
+from packaging.version import Version
 from torch._dynamo.utils import counters
 
 from benchmarks.model_zoo import MODELS
@@ -56,7 +57,9 @@ CONFIGS = {
         "v_head_dim": 16,
     },
 }
-FALLBACKS = {"DeepseekV3ForCausalLM": ["aten.histc.default"]}
+GROUPED_EXPERTS_TRAIN = Version(transformers.__version__) >= Version("5.27")
+"""In 5.17 their float32 gradient branches on data, so no backend can trace it."""
+FALLBACKS = {"DeepseekV3ForCausalLM": ["aten.histc.default"] * GROUPED_EXPERTS_TRAIN}
 IN_EVERY_RUN = ("BertForMaskedLM", "GPT2LMHeadModel", "LlamaForCausalLM")
 
 
@@ -68,6 +71,8 @@ def full_precision():
 
 def build(name, device, **changes):
     model_class = getattr(transformers, name)
+    if "Deepseek" in name and not GROUPED_EXPERTS_TRAIN:
+        changes["experts_implementation"] = "batched_mm"
     torch.manual_seed(0)
     model = model_class(model_class.config_class(**CONFIGS[name] | changes))
     # Where it is unset the model logs a warning, which breaks the graph.
@@ -135,12 +140,13 @@ def test_bert_base_in_bfloat16():
     assert 0 < len(report.kernels) <= 3 * model.config.num_hidden_layers + 4, report
 
 
-def test_an_encoder_layer_takes_three_kernels(device):
+@pytest.mark.parametrize("unused", [["labels"], ["labels", "attention_mask"]], ids=" and ".join)
+def test_an_encoder_layer_takes_three_kernels(unused, device, monkeypatch):
+    monkeypatch.setattr("fusewright.aten.attention.REFUSING_DEVICES", {device.type})
     counts = []
     for layers in (1, 2):
         model = build("BertForMaskedLM", device, num_hidden_layers=layers).bert.eval()
-        inputs = batch("Bert", device)
-        del inputs["labels"]
+        inputs = {key: x for key, x in batch("Bert", device).items() if key not in unused}
         ours, report = compiled(model)
         with torch.no_grad():
             assert_near(ours(**inputs)[0], model(**inputs)[0])

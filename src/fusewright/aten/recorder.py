@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
+from fusewright.aten.attention import attend
 from fusewright.errors import TraceError
 from fusewright.ir.graph import Source
 from fusewright.torch_private import tracing
@@ -163,4 +164,8 @@ def _lstm(*args: Any, **kwargs: Any) -> Any:
     return output, *(state.flatten(0, -3) for state in states)
 
 
-_STAND_IN_CALLS: dict[Any, Callable[..., Any]] = {F.linear: _linear, torch.lstm: _lstm}
+_STAND_IN_CALLS: dict[Any, Callable[..., Any]] = {
+    F.linear: _linear,
+    F.scaled_dot_product_attention: attend,
+    torch.lstm: _lstm,
+}

@@ -11,6 +11,7 @@ from torch import fx
 
 from fusewright import torch_private
 from fusewright.aten import recomputation
+from fusewright.aten.attention import route_attention
 from fusewright.aten.decompositions import decompositions, shorten_cross_entropy
 from fusewright.frontend.compiled import Boxed, CompiledGraph, Observer
 from fusewright.frontend.settings import Settings, settings_for
@@ -76,6 +77,7 @@ def compile_module(
 
         return dynamo.boxed(torch.compiler.disable(shielded))
 
+    route_attention(module)
     wrapped = dynamo.aot_compile(
         module,
         inputs,

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fusewright import ops
+from fusewright.aten.conditions import always_holds
 from fusewright.aten.lowering import Call, Unsupported, lowers
 from fusewright.aten.operands import as_tensor, common_dtype, promote
 from fusewright.aten.sources import expanded_from
@@ -258,6 +259,8 @@ lowers("signbit")(_test(dtypes.NUMBERS, ew.signbit))
 
 @lowers("where.self", host_numbers=True)
 def where(call: Call, condition: Value, chosen: Operand, otherwise: Operand) -> Value:
+    if always_holds(condition):
+        return as_tensor(chosen, call.type)
     mask = as_tensor(condition, call.type.with_dtype(torch.bool))
     return ops.where(mask, as_tensor(chosen, call.type), as_tensor(otherwise, call.type))
 

@@ -1,0 +1,55 @@
+"""Keeps attention in one library kernel when its mask only switches whole queries on or off.
+
+PyTorch's fused CUDA kernels refuse a mask that is expanded along the keys, and the whole score
+matrix is built instead. Hugging Face encoders pass such a mask whenever they are traced unpadded.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+REFUSING_DEVICES = frozenset({"cuda"})
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor:
+    """`scaled_dot_product_attention`, with the values and strides that it has in eager."""
+    if attn_mask is None or is_causal or not _masks_whole_queries(attn_mask, key):
+        return F.scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, **options
+        )
+    unmasked = F.scaled_dot_product_attention(query, key, value, None, dropout_p, **options)
+    return torch.where(attn_mask[..., :1], unmasked, 0).contiguous()
+
+
+def _masks_whole_queries(mask: Tensor, key: Tensor) -> bool:
+    if mask.device.type not in REFUSING_DEVICES or mask.dtype is not torch.bool or mask.is_nested:
+        return False
+    is_expanded = mask.ndim > 0 and isinstance(mask.stride(-1), int) and mask.stride(-1) == 0
+    return is_expanded and bool(mask.shape[-1] == key.shape[-2]) and bool(mask.shape[-1] > 0)
+
+
+def route_attention(module: fx.GraphModule) -> None:
+    """Send each attention of a graph from Dynamo to `attend`, before PyTorch picks a kernel."""
+    for part in module.modules():
+        if not isinstance(part, fx.GraphModule):
+            continue
+        calls = [x for x in part.graph.nodes if x.target is F.scaled_dot_product_attention]
+        for call in calls:
+            with part.graph.inserting_before(call):
+                routed = part.graph.call_function(attend, call.args, call.kwargs)
+            call.replace_all_uses_with(routed, propagate_meta=True)
+            part.graph.erase_node(call)
+        if calls:
+            part.recompile()
