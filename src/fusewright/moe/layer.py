@@ -13,6 +13,7 @@ from torch.nn import functional
 from fusewright.moe.chunks import moe_sort_chunks_by_index
 from fusewright.moe.permutation import moe_permute, moe_unpermute
 from fusewright.moe.router import route
+from fusewright.runtime import world
 
 SUMMED_IN_GROUP = 2
 _INITIAL_SPREAD = 0.02
@@ -92,8 +93,8 @@ class ExpertParallelMoE(nn.Module):
         if self.ranks == 1:
             local: Tensor = self.experts(rows, counts.tolist())
             return local
-        arriving = torch.empty_like(counts)
-        dist.all_to_all_single(arriving, counts, group=self.group)
+        evenly = [len(counts) // self.ranks] * self.ranks
+        arriving = _all_to_all(counts, evenly, evenly, self.group)
         # The one synchronisation: both are `[rank, local expert]`.
         leaving, incoming = torch.stack([counts, arriving]).view(2, self.ranks, -1).cpu()
         sent, received = leaving.sum(1).tolist(), incoming.sum(1).tolist()
@@ -119,9 +120,11 @@ class _AllToAll(torch.autograd.Function):
         ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup
     ) -> Tensor:
         ctx.way_back = received, sent, group
-        out = rows.new_empty((sum(received), rows.shape[1]))
-        dist.all_to_all_single(out, rows.contiguous(), received, sent, group=group)
-        return out
+        # As in every other collective of ours, Gloo is given host memory alone.
+        staged = rows.cpu() if world.is_gloo(group, rows.device) else rows
+        out = staged.new_empty((sum(received), *rows.shape[1:]))
+        dist.all_to_all_single(out, staged.contiguous(), received, sent, group=group)
+        return out.to(rows.device)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
