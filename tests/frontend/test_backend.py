@@ -11,7 +11,7 @@ from torch.nn.attention.flex_attention import flex_attention
 
 import fusewright
 from benchmarks.workloads import WORKLOADS
-from fusewright import CompilerError, InputError
+from fusewright import CompilerError, FusewrightError, InputError
 from fusewright.aten.lowering import LOWERINGS, Lowering
 from fusewright.frontend.backend import backend
 
@@ -218,6 +218,23 @@ def test_custom_ops_are_library_calls(device):
     report = check(program, normal(4, 5, device=device), normal(5, 4, device=device, seed=1))
     assert len(report.library_calls) == 2
     check_gradients(lambda x: twice(x.sin()).cos(), normal(4, 5, device=device))
+
+
+@torch.library.custom_op(
+    "fusewright_tests::without_extra", mutates_args=(), schema="(Tensor x) -> (Tensor, Tensor?)"
+)
+def without_extra(x):
+    return x * 2, None
+
+
+without_extra.register_fake(lambda x: (torch.empty_like(x), torch.empty_like(x)))
+
+
+def test_a_library_may_leave_out_a_result_that_nothing_reads(device):
+    x = normal(4, 5, device=device)
+    check(lambda x: without_extra(x.sin())[0] + 1, x)
+    with pytest.raises(FusewrightError, match=r"returned None, expected torch.float32\[4, 5\]"):
+        compiled(lambda x: without_extra(x)[1] + 1)[0](x)
 
 
 def test_control_flow_ops(device):

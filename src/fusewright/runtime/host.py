@@ -44,6 +44,12 @@ class HostCode:
         inputs = self._placement.graph.inputs
         self.parameters = [recipe.home(value).name for value in inputs]
         self._live = {recipe.home(value) for value in inputs}
+        self._in_kernels = {
+            buffer
+            for step in recipe.steps
+            if isinstance(step, KernelStep)
+            for buffer in step.buffers
+        }
         self.binding = self._bind([value.node for value in inputs])
         """Gives the symbols their values from the arguments."""
         self.body: list[str] = []
@@ -164,20 +170,28 @@ class HostCode:
         else:
             self.body.append(f"{', '.join(names)} = {self._function(node)}({', '.join(operands)})")
         self.body += self._bind([node])
-        for value, name in zip(node.results, names, strict=True):
-            if value.device != HOST and isinstance(op, ops.TorchCall):
-                # Kernels trust the type that the function's fake version gave.
-                expected = f"{self.sizes(value.shape)}, {self.name(value.dtype)}"
-                wrong = f"({name}.shape, {name}.dtype) != ({expected})"
-                self.body.append(
-                    f"if {wrong}: {self.name(_refuse_result)}({self.name(op)}, {name}, {expected})"
-                )
-            if value.device != HOST and value.rank:
-                # Kernels read it by these strides, whatever the library chose.
-                strides = self.sizes(self._placement.windows[value].strides)
-                self.body.append(
-                    f"if {name}.stride() != {strides}: {name} = with_strides({name}, {strides})"
-                )
+        for value, home in zip(node.results, homes, strict=True):
+            if value.device != HOST:
+                self._check_result(value, home)
+
+    def _check_result(self, value: Value, home: Buffer) -> None:
+        """Kernels trust the type that a function's fake version gave, and read by its strides."""
+        op, name, checks = value.node.op, home.name, []
+        if isinstance(op, ops.TorchCall):
+            expected = f"{self.sizes(value.shape)}, {self.name(value.dtype)}"
+            wrong = f"{name} is None or ({name}.shape, {name}.dtype) != ({expected})"
+            checks.append(
+                (wrong, f"{self.name(_refuse_result)}({self.name(op)}, {name}, {expected})")
+            )
+        if value.rank:
+            strides = self.sizes(self._placement.windows[value].strides)
+            checks.append(
+                (f"{name}.stride() != {strides}", f"{name} = with_strides({name}, {strides})")
+            )
+        for wrong, remedy in checks:
+            # A library may leave out what was not asked for, as cuDNN's attention does.
+            guard = wrong if home in self._in_kernels else f"{name} is not None and ({wrong})"
+            self.body.append(f"if {guard}: {remedy}")
 
     def _function(self, node: Node) -> str:
         op, device = node.op, node.results[0].device
@@ -212,9 +226,10 @@ class HostCode:
 
 
 def _refuse_result(
-    op: ops.TorchCall, result: Tensor, shape: Sequence[int], dtype: torch.dtype
+    op: ops.TorchCall, result: Tensor | None, shape: Sequence[int], dtype: torch.dtype
 ) -> None:
+    found = None if result is None else f"{result.dtype}{list(result.shape)}"
     raise FusewrightError(
-        f"{op.name} returned {result.dtype}{list(result.shape)}, expected {dtype}{list(shape)}",
+        f"{op.name} returned {found}, expected {dtype}{list(shape)}",
         hint="its fake (meta) function must describe what it really returns",
     )
