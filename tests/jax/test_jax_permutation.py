@@ -1,5 +1,6 @@
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 import torch
 from jax_cases import check_round_trip, to_jax, to_torch
@@ -105,3 +106,11 @@ def test_bad_arguments(cpus):
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_sizes_are_integers_of_python_or_numpy(cpus):
+    x, mask = jnp.ones((4, 8)), jnp.ones((4, 3), bool)
+    out, *_ = fj.token_dispatch(x, mask, np.int64(12), None, np.int32(2), block_size=np.int64(3))
+    assert out.sum(1).tolist() == [8] * 12 + [0] * 2
+    with pytest.raises(TypeError, match="num_out_tokens: expected an integer, got float"):
+        fj.token_dispatch(x, mask, 13.0)

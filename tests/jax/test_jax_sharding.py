@@ -142,6 +142,16 @@ def test_rows_must_divide_among_the_shards(cpus, kind):
         fj.token_dispatch(place(jnp.ones((40, 8))), place(jnp.ones((40, 3), bool)), 62)
 
 
+def test_a_mesh_that_only_in_shardings_names_must_be_set(cpus):
+    x, mask = np.ones((40, 8), "float32"), np.ones((40, 3), bool)
+    split = NamedSharding(Mesh(cpus, ("t",)), P("t"))
+    dispatch = jax.jit(lambda *both: fj.token_dispatch(*both, 120), in_shardings=split)
+    with pytest.raises(Exception, match="their mesh was not known while tracing"):
+        dispatch(x, mask)
+    with jax.set_mesh(split.mesh):
+        assert dispatch(x, mask)[-1].tolist() == [10] * 12
+
+
 def test_the_example_of_the_manual(platform):
     page, variables = Path(__file__).parents[2] / "docs" / "moe.md", {}
     exec(re.search(r"```python\n(import jax\n.*?)```", page.read_text(), re.DOTALL)[1], variables)

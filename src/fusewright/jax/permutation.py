@@ -34,7 +34,7 @@ def make_row_id_map(routing_map: Array, block_size: int = routes.BLOCK_SIZE) -> 
     require_positive("block_size", block_size)
 
     def local(_: int, routing_map: Array) -> list[Array]:
-        return call(routes.make_row_id_map, routing_map, block_size)
+        return call(routes.make_row_id_map, routing_map, int(block_size))
 
     def shard(_: int, routing_map: Array) -> Array:
         return automatic_shards(local, [routing_map], [True])[0]
@@ -70,8 +70,10 @@ def token_dispatch(
         require_positive("align_size", align_size)
 
     def shard(shards: int, *operands: Any) -> Any:
-        rows = share("num_out_tokens", num_out_tokens, shards)
-        return differentiable.dispatch(*operands, rows, align_size, block_size)
+        # NumPy's integers are no sizes to the compiler.
+        rows = share("num_out_tokens", int(num_out_tokens), shards)
+        alignment = None if align_size is None else int(align_size)
+        return differentiable.dispatch(*operands, rows, alignment, int(block_size))
 
     results: Dispatched = explicit_shards(shard, (inp, routing_map, probs), [True] * 3, 0)
     return results

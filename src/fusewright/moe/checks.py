@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from numbers import Integral
 
 import torch
 from torch import Tensor
@@ -37,6 +38,12 @@ def require(
         raise ValueError(f"{name}: expected a tensor on {device}, got one on {tensor.device}")
 
 
+def require_integer(name: str, value: object) -> None:
+    if not isinstance(value, (int, torch.SymInt, Integral)):
+        raise TypeError(f"{name}: expected an integer, got {type(value).__name__}")
+
+
 def require_positive(name: str, value: int) -> None:
+    require_integer(name, value)
     if value <= 0:
         raise ValueError(f"{name}: expected a positive number, got {value}")

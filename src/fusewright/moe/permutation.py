@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Sequence
-from numbers import Integral
 
 import torch
 from torch import Tensor
@@ -18,6 +17,7 @@ from fusewright.moe.checks import (
     MASKS,
     MOST_ROWS,
     require,
+    require_integer,
     require_positive,
 )
 from fusewright.moe.graphs.routes import BLOCK_SIZE
@@ -158,8 +158,7 @@ def _checked_rows(rows: int) -> int:
     if isinstance(rows, Tensor):
         require("num_out_tokens", rows.squeeze(), [], INDICES)
         rows = int(rows)
-    elif not isinstance(rows, (int, torch.SymInt, Integral)):
-        raise TypeError(f"num_out_tokens: expected an integer, got {type(rows).__name__}")
+    require_integer("num_out_tokens", rows)
     if torch.compiler.is_compiling():  # The number may depend on data, and then has no guard.
         torch._check(rows > 0, lambda: "num_out_tokens: expected a positive number")
     elif not 0 < rows <= MOST_ROWS:
