@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,14 +15,19 @@ _COMPOSITE = re.compile("norm|softmax|var|mean|logsumexp")
 """These round on the way even where the result comes out exact."""
 _ACCUMULATING = re.compile("index_put|index_add|scatter_add|cumsum|unfold_backward")
 """Eager may round these to 16 bits after each addition."""
+_SUMS = (torch.ops.aten.sum.default, torch.ops.aten.sum.dim_IntList, torch.ops.aten.mean.dim)
 
 
 class Jitter(TorchDispatchMode):
-    """Moves the operands and the result of each op that rounds by about one rounding error."""
+    """Moves the operands and the result of each op that rounds by about one rounding error.
+
+    With an odd seed, a sum is instead left to eager, with its terms in another order.
+    """
 
     def __init__(self, seed: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._generator = torch.Generator().manual_seed(seed)
+        self._reorders = seed % 2 == 1
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -30,6 +36,8 @@ class Jitter(TorchDispatchMode):
         floats = [x.dtype for x in tree_leaves(args) if _is_float(x)]
         if not floats or func.is_view or "empty" in str(func):
             return func(*args, **kwargs)
+        if func in _SUMS and self._reorders:
+            return func(self._shuffled(*args[:2]), *args[1:], **kwargs)
         unit = _unit(floats[0], func)
 
         def wide(spread: float) -> list[Any]:
@@ -44,6 +52,12 @@ class Jitter(TorchDispatchMode):
             ):
                 ours.copy_(self._moved(other, _unit(ours.dtype, func)))
         return result
+
+    def _shuffled(self, x: Tensor, dims: Sequence[int] | None = None) -> Tensor:
+        for dim in (dims or range(x.ndim)) if x.ndim else ():
+            order = torch.randperm(x.shape[dim], generator=self._generator)
+            x = x.index_select(dim, order.to(x.device))
+        return x
 
     def _moved(self, x: Any, spread: float) -> Any:
         if isinstance(x, torch.dtype) and x.is_floating_point:

@@ -19,7 +19,7 @@ from fuzz import routes
 from fuzz.jitter import Jitter
 from fuzz.verdicts import TARGETS, Outcome, Verdict
 
-JITTERED_RUNS = 48
+JITTERED_RUNS = 96
 
 
 def judge(script: str, target: str) -> Verdict:
@@ -82,12 +82,16 @@ class _Call:
         eager, reference = self.eager[position], self.reference[position]
         if not actual.is_floating_point() or actual.shape != eager.shape:
             return False
+        ours, largest = _error(actual, reference), 0.0
         for seed in range(JITTERED_RUNS):
             with Jitter(seed):
                 other = self.observe(self.function)
-            breaks = any(found == position for found, _ in self.faults(other))
-            if breaks and _error(actual, reference) <= 4 * _error(other[position], reference):
+            error = _error(other[position], reference)
+            if ours <= 4 * error and any(found == position for found, _ in self.faults(other)):
                 return True
+            largest = max(largest, error)
+            if seed >= 4 and ours > 1000 * largest:  # A gross fault needs no more runs.
+                break
         return False
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import logging
 import multiprocessing
@@ -92,15 +93,15 @@ def _serve(pipe: Connection) -> None:
     logging.disable(logging.ERROR)
     torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", 2)))
     gc.freeze()  # Each full collection would walk all of PyTorch's objects.
-    while True:
-        try:
-            function, arguments = pipe.recv()
-        except EOFError:
-            os._exit(0)
-        reply: tuple[Any, Exception | None]
-        try:
-            reply = function(*arguments), None
-        except Exception as fault:
-            fault.add_note(traceback.format_exc())
-            reply = None, fault
-        pipe.send(reply)
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            pipe.send(_reply(*pipe.recv()))
+    os._exit(0)
+
+
+def _reply(function: Callable[..., T], arguments: tuple[Any, ...]) -> tuple[T | None, Any]:
+    try:
+        return function(*arguments), None
+    except Exception as fault:
+        fault.add_note(traceback.format_exc())
+        return None, fault

@@ -18,8 +18,12 @@ def results(function, arguments):
 
 
 if __name__ == "__main__":
+    import fusewright
+
     compiled = torch.compile(program, backend="fusewright", dynamic=DYNAMIC, fullgraph=True)
     for ours, theirs in zip(calls(DEVICE), calls(DEVICE)):
+        if not (DYNAMO or BACKWARD):  # torch.compile makes a view of an input by itself.
+            compiled = fusewright.trace(program, *ours, dynamic=DYNAMIC)
         actual, expected = results(compiled, ours), results(program, theirs)
         torch.testing.assert_close([actual, ours], [expected, theirs], equal_nan=True)
 """

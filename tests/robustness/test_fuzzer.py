@@ -10,11 +10,13 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 from fusewright import ops
 from fusewright.ops import combiners
 from fusewright.runtime import memory
 from fuzz.generator import generate
+from fuzz.jitter import Jitter
 from fuzz.judge import judge
 from fuzz.program import Feed, Kind, Program, Step
 from fuzz.rehearsal import Unfit
@@ -144,6 +146,16 @@ def test_no_jump_may_follow_a_rounded_value(text, kind, backward):
     assert text in script_of(program("v0 * 3"))
     with pytest.raises(Unfit, match="a jump after rounding"):
         script_of(program("v0 / 3"))
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_jitter_moves_a_rounded_sum_a_little_and_an_exact_one_not_at_all(seed):
+    x = torch.randn(50, 300, generator=torch.Generator().manual_seed(0))
+    whole = (x * 4).round()
+    with Jitter(seed):
+        rounded, exact = x.sum(1), whole.sum(1)
+    assert torch.equal(exact, whole.sum(1)) and not torch.equal(rounded, x.sum(1))
+    torch.testing.assert_close(rounded, x.sum(1))
 
 
 def test_a_sandbox_outlives_a_crash_and_a_hang():
