@@ -37,13 +37,18 @@ def both_layouts(x):
     return y, y.t().contiguous() * 2
 
 
+def many_crossing(x):
+    rows, y = x.t(), x.flatten().view(x.shape[::-1])
+    return (y * rows.exp() + rows.sin()) * y + rows.tanh()
+
+
 CASES = {
     "pointwise": (lambda x: x * 2 + 1, (37, 104), BF16, "vector"),
     "pointwise-odd": (lambda x: x * 2 + 1, (37, 103), BF16, "peel"),
     "pointwise-odd-rows": (lambda x: x + x[0] * x[:, :1], (9, 301), BF16, "peel"),
     "pointwise-short-rows": (lambda x: x + x[0] * x[:, :1], (301, 33), BF16, "peel"),
     "pointwise-shifted": (shifted, (9, 257), BF16, "vector"),
-    "pointwise-table": (lambda x: x * x[0] + 1, (12, 67, 520), BF16, "split(i0, 4)"),
+    "pointwise-table": (lambda x: x * x[0] + 1, (12, 67, 520), BF16, "split(i0, 2)"),
     "pointwise-widening": (lambda x: (x.float(), x > 0), (9, 256), BF16, "vector"),
     "transpose": (transposed, (136, 200), BF16, "unswitch"),
     "transpose-odd": (transposed, (231, 201), BF16, "unswitch"),
@@ -55,6 +60,8 @@ CASES = {
     "transpose-stacked": (transposed, (77, 16, 16), BF16, "unswitch"),
     "transpose-stacked-odd": (transposed, (1001, 5, 7), BF16, "unswitch"),
     "transpose-interleaved": (lambda x: F.pixel_shuffle(x, 2), (3, 8, 21, 40), BF16, "unswitch"),
+    "transpose-many-values": (many_crossing, (301, 200), torch.float64, "unswitch"),
+    "transpose-masked": (lambda x: F.pad(x, (3, 0))[:, :200] + x.t(), (200, 200), F32, "unswitch"),
     "transpose-both-layouts": (both_layouts, (200, 264), F32, "unswitch"),
     "rows-in-a-warp": (softmax, (333, 40), BF16, "registers"),
     "rows-in-a-block": (softmax, (301, 2056), BF16, "registers"),
@@ -79,7 +86,7 @@ CASES = {
     "columns-variance": (lambda x: x.var(0), (1001, 16), F32, "thread"),
     "columns-held": (lambda x: x.softmax(1), (3, 100, 72), BF16, "registers"),
     "columns-held-alone": (lambda x: x.softmax(1), (3, 21, 1000), BF16, "registers"),
-    "columns-staged": (lambda x: x.softmax(0), (3001, 40), BF16, "scratch"),
+    "columns-staged": (lambda x: x.softmax(0), (801, 520), BF16, "scratch"),
     "columns-too-long": (lambda x: (x - x.mean(0)) / x.std(0), (70_001, 8), F32, "rfactor"),
     "both-short": (layer_norm_backward, (1501, 8), BF16, "prefetch"),
     "both-short-shared": (lambda x: layer_norm_backward(x, x * 2), (1501, 33), BF16, "unswitch"),

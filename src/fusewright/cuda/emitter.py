@@ -20,8 +20,9 @@ from fusewright.ops import FUNCTIONS
 ENTRY = "fusewright_kernel"
 
 _INDEX_FUNCTIONS = {
-    "index_add": "{0} + {1}",
-    "index_mul": "{0} * {1}",
+    # Terms that cancel may each be beyond the index type, so they must wrap around.
+    "index_add": "({U}){0} + ({U}){1}",
+    "index_mul": "({U}){0} * ({U}){1}",
     "index_shift": "{0} >> {1}",
     "index_div": "({U}){0} / ({U}){1}",
     "index_floor_div": "floor_divide({0}, {1})",

@@ -25,6 +25,7 @@ from fusewright.ir.symbolic import (
     total,
 )
 from fusewright.kernel.form import Part, fastest_axis, integers_in, stride
+from fusewright.kernel.schedule import Schedule
 from fusewright.kernel.sizes import SizeClass
 
 NARROW_LIMIT = 1 << 30
@@ -47,10 +48,15 @@ def specialize(part: Part, sizes: SizeClass, vector_bytes: int) -> Part:
 
 
 def index_dtype(
-    parts: Sequence[Part], workspaces: Sequence[Buffer], sizes: SizeClass
+    schedules: Sequence[Schedule], workspaces: Sequence[Buffer], sizes: SizeClass
 ) -> torch.dtype:
+    parts = [schedule.part for schedule in schedules]
     integers = {value for part in parts for node in part.nodes for value in integers_in(node)}
-    integers |= {product(axis.extent for axis in part.axes) for part in parts}
+    for schedule in schedules:
+        # A ragged axis has loops of its own. Any others may have been merged into one.
+        apart = {ragged.axis for ragged, _ in schedule.stopped.values()}
+        integers.add(product(axis.extent for axis in schedule.part.axes if axis not in apart))
+        integers.update(axis.extent for axis in apart)
     integers |= {workspace.size for workspace in workspaces}
     integers |= {atom.left for value in integers for atom in compounds(value)}
     magnitudes = sorted({_magnitude(value) for value in integers}, key=str)

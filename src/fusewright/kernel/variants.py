@@ -71,7 +71,8 @@ def build_variant(kernel: Kernel, sizes: SizeClass, target: Target) -> Variant:
         for phases in sections:
             alike.setdefault((phases[0].threads, phases[0].cluster), []).append(phases)
         groups += alike.values()
-    buffers, dtype = (*kernel.buffers, *workspaces), index_dtype(parts, workspaces, sizes)
+    schedules = [phase for sections in groups for phases in sections for phase in phases]
+    buffers, dtype = (*kernel.buffers, *workspaces), index_dtype(schedules, workspaces, sizes)
     launches = tuple(_launch(sections, buffers, dtype, target) for sections in groups)
     return Variant(sizes, launches, tuple(workspaces))
 

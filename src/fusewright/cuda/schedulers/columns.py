@@ -24,11 +24,8 @@ from fusewright.kernel.schedule import Schedule, Storage, swept_axes
 from fusewright.kernel.sizes import SizeClass
 
 THREADS = 256
-RUN = 32
-FEWEST_LANES = 2
 HELD_ROWS = 16
-MOST_MERGED = 4096
-"""States that the threads of a cluster may merge for each column vector; then it is read again."""
+"""That a thread should hold of its columns, over which the cost of merging them is spread."""
 WHOLE_WIDTH = 128
 """Up to this many vectors, a block takes all of the innermost axis and reads one run of memory."""
 
@@ -53,7 +50,8 @@ def schedule_columns(part: Part, sizes: SizeClass, device: Device) -> Schedule:
         loads = sweeps.streamed_loads(held, swept)
         vector_bytes = vectors.lanes * sum(load.dtype.itemsize for load in loads)
         staged = in_shared_memory(length, vector_bytes, ceil(kept, narrowest), device, narrowest)
-        if loads and staged and staged.cluster * staged.threads * vectors.lanes <= MOST_MERGED:
+        # Merging every lane across a cluster costs more than reading the columns again.
+        if loads and staged and staged.cluster == 1:
             return _apply(
                 held, sizes, vectors, staged, Across(narrowest), None, loads, Storage.SCRATCH
             )
@@ -92,7 +90,7 @@ def schedule_columns(part: Part, sizes: SizeClass, device: Device) -> Schedule:
 
 def _fewest_across(lanes: int, vectors: int) -> int:
     """Enough threads side by side to use whole sectors of memory."""
-    return min(RUN // min(lanes, 8), power_of_two(vectors))
+    return min(WARP // min(lanes, 8), power_of_two(vectors))
 
 
 def _in_registers(
@@ -100,7 +98,7 @@ def _in_registers(
 ) -> tuple[Vectors, Along, Across] | None:
     """Each lane is merged across threads, so a thread takes many rows of few lanes if it can."""
     values, lanes = held_elements(crossing), widest.lanes
-    while lanes > FEWEST_LANES and values // lanes < min(length, HELD_ROWS):
+    while lanes > 2 and values // lanes < min(length, HELD_ROWS):
         lanes //= 2
     most = max(min(values // lanes, 2 * HELD_ROWS), 1)
     threads = 1 if 2 * length <= 3 * most else power_of_two(ceil(length, most))

@@ -18,7 +18,7 @@ THREADS = 256
 BYTES_IN_FLIGHT = 32
 """For each thread. With nothing to wait for but memory, a full multiprocessor needs no more."""
 CACHED_BYTES = 64 * 1024
-TABLE_USES = 4
+TABLE_USES = 2
 
 
 def schedule_pointwise(part: Part, sizes: SizeClass, device: Device) -> Schedule:

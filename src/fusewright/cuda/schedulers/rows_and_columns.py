@@ -19,7 +19,7 @@ from fusewright.cuda.schedulers.layout import (
     merged,
 )
 from fusewright.cuda.schedulers.rows import fewest_threads
-from fusewright.cuda.schedulers.vectors import choose_vectors
+from fusewright.cuda.schedulers.vectors import Vectors, choose_vectors
 from fusewright.ir.scalar import Load, Reduce
 from fusewright.ir.symbolic import product
 from fusewright.kernel import sweeps
@@ -31,10 +31,10 @@ SMALLEST_BLOCK = 256
 ELEMENTS = 16
 """Columns for each thread. Their sums and one row's values fill its 128 registers."""
 RESIDENT_THREADS = 512
-MOST_THREADS = 512
-MOST_CLUSTER = 8
-ROWS = 1
-STRIP = 256
+LIGHT_THREADS = 768
+"""Resident, if each has half as many columns."""
+PAIRED_THREADS = 384
+"""With no more resident, each has the registers for two rows, which share their waits."""
 WAVE_COST = 0.05
 BYTES_AHEAD = 96 * 1024
 """For each multiprocessor."""
@@ -47,7 +47,7 @@ def schedule_rows_and_columns(part: Part, sizes: SizeClass, device: Device) -> S
     count = sizes.bound(product(axis.extent for axis in swept)) // vectors.lanes
     sums = sum(x.dtype.itemsize for r in part.find(Reduce) if r.over != swept for x in r.operands)
     most = max(min(ELEMENTS * 8 // max(sums, 8) // vectors.lanes, 8), 1)
-    along = _along(count, most, fewest_threads(vectors), device)
+    along = _along(count, most, vectors, device)
     if along.partials == 1:
         part = sweeps.with_two_pass_moments(part, swept)
     threads = (
@@ -55,8 +55,13 @@ def schedule_rows_and_columns(part: Part, sizes: SizeClass, device: Device) -> S
         if along.chunk == along.threads * along.unroll
         else 1
     )
-    unroll = 1 if vectors.start is not None else max(min(most // along.unroll, 4), ROWS)
-    resident = max(RESIDENT_THREADS // (threads * along.threads), 1)
+    unroll = 1 if vectors.start is not None else max(min(most // along.unroll, 4), 1)
+    block = threads * along.threads
+    resident = max(round(RESIDENT_THREADS / block - 0.1), 1)
+    if 2 * unroll * along.unroll <= most:
+        resident = max(LIGHT_THREADS // block, 1)
+    elif resident * block <= PAIRED_THREADS and vectors.start is None:
+        unroll *= 2
     blocks = max(device.resident(along.cluster) * resident // along.partials, 1)
     rows = sizes.rough(product(axis.extent for axis in kept), blocks * threads * unroll * 4)
     blocks = ceil(rows, threads * unroll * 4)
@@ -109,12 +114,15 @@ def _fullest_waves(resident: int, period: int) -> int:
     return max(range(period, 4 * resident + period + 1, period), key=efficiency)
 
 
-def _along(count: int, most: int, fewest: int, device: Device) -> Along:
-    unrolls = range(most, 0, -1)
-    cluster = ceil(count, most * MOST_THREADS)
-    if cluster <= min(device.largest_cluster, MOST_CLUSTER):
-        along = fit_threads(ceil(count, cluster), unrolls, MOST_THREADS, fewest)
+def _along(count: int, most: int, vectors: Vectors, device: Device) -> Along:
+    threads, cluster = RESIDENT_THREADS, ceil(count, most * RESIDENT_THREADS)
+    if cluster == 2 and vectors.start is None:
+        threads, cluster = PAIRED_THREADS, ceil(count, most * PAIRED_THREADS)
+    # Blocks wait for each other once a row. With many, 16-bit rows are quicker to read twice.
+    if cluster <= min(device.largest_cluster, 8 if vectors.lanes <= 4 else 6):
+        unrolls = range(most, 0, -1)
+        along = fit_threads(ceil(count, cluster), unrolls, threads, fewest_threads(vectors))
         assert along is not None
         return Along(along.threads, along.unroll, cluster)
     # The row fits nowhere: blocks take a strip of columns each, and a later launch reads it again.
-    return Along(STRIP, most, partials=ceil(count, most * STRIP))
+    return Along(SMALLEST_BLOCK, most, partials=ceil(count, most * SMALLEST_BLOCK))

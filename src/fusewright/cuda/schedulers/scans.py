@@ -22,8 +22,6 @@ from fusewright.kernel.sizes import SizeClass
 THREADS = 256
 """As in most other kernels, with which a scan can then share a launch."""
 TEAM = 128
-SPARE = 512
-COLUMNS = 64
 SHARED_COLUMN_LANES = 2
 """Threads that share columns exchange each lane, so each takes many rows of few lanes."""
 
@@ -34,7 +32,7 @@ def chunk_length(part: Part, sizes: SizeClass, device: Device) -> int | None:
     along, *others = scan.order
     is_inner = along is part.axes[-1]
     length, rows = (
-        (4096, device.multiprocessors) if is_inner else (128, device.multiprocessors * COLUMNS)
+        (4096, device.multiprocessors) if is_inner else (128, device.multiprocessors * 64)
     )
     if others or sizes.at_most(along.extent, 16 * length):
         return None
@@ -86,7 +84,7 @@ def _for_columns(
     """If the columns are too few to fill the device, threads share each one as well."""
     vectors, unroll = ceil(columns, lanes), reads_in_flight(part, lanes)
     narrowest = min(WARP if vectors >= WARP * device.multiprocessors else 8, power_of_two(vectors))
-    spare = power_of_two(device.multiprocessors * SPARE // vectors + 1) // 2 or 1
+    spare = power_of_two(device.multiprocessors * 2 * THREADS // vectors + 1) // 2 or 1
     threads = min(spare, power_of_two(ceil(length, 4)), THREADS // narrowest)
     along = Along(threads, min(unroll, ceil(length, threads)), trips=None)
     return along, Across(max(THREADS // threads, narrowest))

@@ -24,7 +24,7 @@ from fusewright.kernel.sizes import SizeClass
 THREADS = 128
 ELEMENTS = 20
 """The most of one row that a thread takes."""
-TILE_BYTES = 8192
+TILE_BYTES = 16384
 MOST_SHARED_BYTES = 48 * 1024
 
 
@@ -41,7 +41,10 @@ def schedule_short_rows(part: Part, sizes: SizeClass, device: Device) -> list[Sc
         return None
     runs = [access for access in accesses if _is_run(access, row, column, lanes, sizes)]
     team = power_of_two(ceil(length, ELEMENTS))
-    repeats = max(min(TILE_BYTES * team // (THREADS * length * VECTOR_BYTES // lanes), 8), 1)
+    tile_bytes = min(TILE_BYTES, MOST_SHARED_BYTES // max(len(runs), 1))
+    repeats = max(
+        min(tile_bytes * team // (THREADS * length * VECTOR_BYTES // lanes), lanes // 2), 1
+    )
     rows = THREADS // team * repeats
     fits = rows * length * sum(x.dtype.itemsize for x in runs) <= MOST_SHARED_BYTES
     if (
@@ -112,7 +115,9 @@ def _reduce_columns(part: Part, sizes: SizeClass, rows: int, length: int) -> Sch
     tiles, within = schedule.split(row, rows)
     schedule.rfactor(tiles)
     across = min(power_of_two(length), 8 if length < 3 * WARP // 2 else WARP)
-    divide_along(schedule, within, Along(THREADS // across, ceil(rows, THREADS // across)))
+    steps = ceil(rows, THREADS // across)
+    unroll = steps if steps <= 8 else max(8 // ceil(length, across), 1)
+    divide_along(schedule, within, Along(THREADS // across, unroll, trips=None))
     repeats, threads = schedule.split(column, across)
     schedule.bind(repeats, Loop.UNROLL)
     schedule.bind(threads, Loop.THREAD)

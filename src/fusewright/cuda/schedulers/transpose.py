@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusewright.cuda.device import VECTOR_BYTES
 from fusewright.cuda.schedulers.layout import ceil, power_of_two
@@ -26,15 +26,17 @@ from fusewright.kernel.schedule import Schedule
 from fusewright.kernel.sizes import SizeClass
 
 SIDE = 64
-ODD_READ = ("wide", 64)
-ODD_WRITE = ("peel", 128)
-ODD_BELOW = 4
-LAYOUT = -1
+STEP = 16
+"""A side that is cut is a multiple of this, and so of any vector."""
+SECTOR_BYTES = 32
+SMALL_ELEMENT_LANES = 8
+FEW_TILES = 16
 MOST_THREADS = 256
 LONGEST_RUN = 192
 """An odd axis up to this long is not cut, so that its tiles are single runs of memory."""
 SMALLEST_TRANSPOSE = 16384
-MOST_SHARED_BYTES = 80 * 1024
+TILE_BYTES = 64 * 1024
+MOST_SHARED_BYTES = 96 * 1024
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class _Side:
     length: int
     is_run: bool = False
     """Whether the tile is one run of memory in this order, so that vectors may span its rows."""
+    rotation: tuple[Int, int] | None = None
 
     @property
     def position(self) -> Int:
@@ -72,24 +75,26 @@ def schedule_transpose(part: Part, sizes: SizeClass) -> list[Schedule] | None:
         return Part(part.axes, tuple(early)), Part(part.axes, tuple(late)).rewritten(known=known)
 
     # The tile's layout follows from the global accesses, which do not depend on it.
-    sides = _sides(phases(0, 0), crossing, sizes)
+    element_bytes = sum(value.dtype.itemsize for value in handed)
+    sides = _fitted(_sides(phases(0, 0), crossing, sizes), element_bytes)
     lengths = {side.vectors.axis: side.length for side in sides}
     stack = _stack(part, lengths)
-    index, size = _tile_layout(
-        *sorted(sides, key=lambda x: (not x.is_run, LAYOUT * _is_aligned(x)))
-    )
+    index, size = _tile_layout(*sorted(sides, key=lambda x: (not x.is_run, x.vectors.lanes == 1)))
     index += size * flatten([axis % n for axis, n in stack.items()], list(stack.values()))
     size *= math.prod(stack.values())
-    if size * sum(value.dtype.itemsize for value in handed) > MOST_SHARED_BYTES:
+    if size * element_bytes > MOST_SHARED_BYTES:
         return None
     lengths |= stack
     vectors = ceil(math.prod(lengths.values()), max(side.vectors.lanes for side in sides))
     threads = MOST_THREADS if vectors >= 4 * MOST_THREADS else MOST_THREADS // 2
+    # Tiles that read parts of the same sectors should run at the same time.
+    is_short = isinstance(read.extent, int) and read.extent <= FEW_TILES * SIDE
+    shares_sectors = is_short and known_divisor(read.extent * element_bytes) % SECTOR_BYTES > 0
     schedules = [Schedule(phase, sizes) for phase in phases(index, size)]
     for schedule, side, other in zip(schedules, sides, crossing[::-1], strict=True):
-        loops = tile_loops(schedule, lengths)
+        loops = tile_loops(schedule, lengths, read if shares_sectors else None)
         order = [loops[axis] for axis in (*stack, other, side.vectors.axis)]
-        copy_tile(schedule, order, side.vectors, threads, is_run=side.is_run)
+        copy_tile(schedule, order, side.vectors, threads, side.is_run, side.rotation)
     return schedules
 
 
@@ -115,20 +120,13 @@ def _handed_over(
         else:
             votes = {is_early[operand] for operand in node.operands} - {None}
             is_early[node] = all(votes) and node not in late if votes else None
-    frontier = [
-        n
-        for n in scalar.walk(late, lambda n: is_early[n] is not False and n not in late)
-        if is_early[n]
-    ]
-    return sweeps.narrowest(frontier, part, frozenset([read]))
+    reached = scalar.walk(late, lambda n: is_early.get(n) is not False and n not in late)
+    return sweeps.narrowest([n for n in reached if is_early.get(n)], part, frozenset([read]))
 
 
 def _sides(phases: Sequence[Part], axes: Sequence[Axis], sizes: SizeClass) -> list[_Side]:
     """For reading and for writing. A short axis is taken whole, and the other makes up for it."""
-    sides = [
-        _long_side(phase, axis, sizes, how)
-        for phase, axis, how in zip(phases, axes, (ODD_READ, ODD_WRITE), strict=True)
-    ]
+    sides = _long_sides(phases, axes, sizes)
     whole = {}
     for n, (phase, axis) in enumerate(zip(phases, axes, strict=True)):
         if isinstance(axis.extent, int) and axis.extent <= LONGEST_RUN:
@@ -139,28 +137,60 @@ def _sides(phases: Sequence[Part], axes: Sequence[Axis], sizes: SizeClass) -> li
     if whole:
         short = min(whole, key=lambda n: whole[n].length)
         sides[short], other = whole[short], sides[1 - short]
-        length = max(power_of_two(ceil(SIDE * SIDE, whole[short].length)), other.length)
+        length = power_of_two(max(ceil(SIDE * SIDE, whole[short].length), other.length))
         extent = other.vectors.axis.extent
         if isinstance(extent, int) and extent <= length:
             narrow = choose_vectors(phases[1 - short], axes[1 - short], sizes, may_peel=False)
             sides[1 - short] = whole.get(1 - short, _Side(narrow, extent))
         else:
-            sides[1 - short] = _Side(other.vectors, length)
+            sides[1 - short] = replace(other, length=length)
     return sides
 
 
-def _long_side(part: Part, axis: Axis, sizes: SizeClass, how: tuple[str, int]) -> _Side:
-    aligned = choose_vectors(part, axis, sizes, may_peel=False)
-    peeled = choose_vectors(part, axis, sizes, may_peel=True)
-    if peeled.start is None or aligned.lanes * VECTOR_BYTES // peeled.lanes >= ODD_BELOW:
-        return _Side(aligned, SIDE)
-    options = {
-        "scalar": aligned,
-        "wide": Vectors(axis, peeled.lanes),
-        "peel": peeled,
-        "rotate": Vectors(axis, 1, peeled.start),
-    }
-    return _Side(options[how[0]], how[1])
+def _long_sides(phases: Sequence[Part], axes: Sequence[Axis], sizes: SizeClass) -> list[_Side]:
+    read = choose_vectors(phases[0], axes[0], sizes, may_peel=False)
+    written = _written_side(phases[1], axes[1], sizes)
+    wide, peeled = (choose_vectors(phases[n], axes[n], sizes, may_peel=True) for n in (0, 1))
+    if read.lanes == 1 and wide.lanes >= SMALL_ELEMENT_LANES:
+        # One by one, such elements take too many instructions, so vectors are read unaligned.
+        if written.rotation is None:
+            read = Vectors(axes[0], wide.lanes)
+        elif written.vectors.lanes == 1 and peeled.start is not None:
+            read, written = Vectors(axes[0], wide.lanes), _Side(peeled, 2 * SIDE)
+    return [_Side(read, SIDE), written]
+
+
+def _written_side(part: Part, axis: Axis, sizes: SizeClass) -> _Side:
+    """Writing part of a sector is costly. Long sides and aligned warps leave few such sectors."""
+    vectors = choose_vectors(part, axis, sizes, may_peel=False)
+    for result in (x for x in consecutive_accesses(part, axis) if isinstance(x, Store)):
+        start = result.index - axis + sizes.skew(result.buffer, VECTOR_BYTES)
+        sector, divisor = SECTOR_BYTES // result.dtype.itemsize, known_divisor(start)
+        if vectors.lanes * result.dtype.itemsize < VECTOR_BYTES and divisor % vectors.lanes == 0:
+            rotation = start // vectors.lanes, sector // vectors.lanes
+            return _Side(vectors, _balanced(axis, 4 * SIDE), rotation=rotation)
+        if isinstance(axis.extent, int) and divisor % sector:
+            return _Side(vectors, _balanced(axis, 2 * SIDE))
+    return _Side(vectors, SIDE)
+
+
+def _balanced(axis: Axis, length: int) -> int:
+    """`length`, or somewhat less if the last of a few tiles would be nearly empty."""
+    if not isinstance(axis.extent, int):
+        return length if length <= 2 * SIDE else length // 2
+    return ceil(ceil(axis.extent, ceil(axis.extent, length)), STEP) * STEP
+
+
+def _fitted(sides: Sequence[_Side], element_bytes: int) -> list[_Side]:
+    """Halve the longer side until the tile fits in shared memory, or is as small as can be."""
+    sides = list(sides)
+    while sides[0].length * sides[1].length * element_bytes > TILE_BYTES:
+        cut = [n for n in (0, 1) if not sides[n].is_run and sides[n].length > STEP]
+        if not cut:
+            break
+        n = max(cut, key=lambda n: sides[n].length)
+        sides[n] = replace(sides[n], length=ceil(sides[n].length, 2 * STEP) * STEP)
+    return sides
 
 
 def _lanes_of_run(part: Part, axis: Axis, other: Axis, sizes: SizeClass) -> int | None:
@@ -185,10 +215,6 @@ def _stack(part: Part, lengths: Mapping[Axis, int]) -> dict[Axis, int]:
             most = power_of_two(room + 1) // 2
             stack = {axis: min(axis.extent, most) if isinstance(axis.extent, int) else most} | stack
     return stack
-
-
-def _is_aligned(side: _Side) -> bool:
-    return side.vectors.lanes > 1 and side.vectors.start is None
 
 
 def _tile_layout(along: _Side, across: _Side) -> tuple[Int, int]:
