@@ -13,8 +13,9 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks import accuracy, timing
 from benchmarks.report import Column, Row
-from benchmarks.worker import describe_error, own_turn
+from benchmarks.worker import describe_error
 
+KEPT_BYTES = 4 << 30
 Function = Callable[..., Any]
 Check = Callable[[Function, Sequence[Tensor], Any], None]
 
@@ -69,13 +70,15 @@ class Comparison:
         if self.first_call and backend != "eager":
             row[f"{backend}_first_s"] = first
         row["bytes"] = sum(tensor.nbytes for tensor in tree_leaves((inputs, outputs)))
-        with own_turn():
+        with timing.own_turn():
             if backend == self.backends[0]:
                 check(fn, inputs, outputs[0])
                 # Every case asks for contiguous results, and a view would be a transpose for free.
                 if not all(tensor.is_contiguous() for tensor in tree_leaves(outputs)):
                     raise AssertionError("an output is not contiguous")
             outputs.clear()
+            if self.device == "cuda" and torch.cuda.memory_reserved() > KEPT_BYTES:
+                torch.cuda.empty_cache()  # Other workers need room for their references too.
             if self.graph_replay:
                 seconds = timing.replay_seconds(call)
             else:

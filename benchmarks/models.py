@@ -86,6 +86,7 @@ def measure(case: Case) -> Row:
     row = {"step_ms": seconds * 1e3, "first_s": first, "peak_gib": _peak_bytes(device) / 2**30}
     if case.backend == "fusewright":
         row |= check(case.model, module, tokens, step())
+    torch.cuda.empty_cache()
     return row
 
 
@@ -102,7 +103,6 @@ def measure_group(cases: Sequence[Case]) -> Iterator[Row]:
                     threads.submit(worker.measure, case.name, first_call, case)
         for worker, case in zip(workers, cases, strict=True):
             yield worker.measure(case.name, measure, case)
-            worker.stop()
 
 
 def check(model: Model, module: nn.Module, tokens: Tensor, actual: list[Tensor]) -> Row:

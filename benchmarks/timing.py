@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -23,6 +25,14 @@ COPY_BYTES = {"cuda": 1 << 30, "cpu": 1 << 28}
 def synchronize(device: str) -> None:
     if device == "cuda":
         torch.cuda.synchronize()
+
+
+@contextlib.contextmanager
+def own_turn() -> Iterator[None]:
+    """No other benchmark process checks or times meanwhile. One that dies gives up its turn."""
+    with open(__file__) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def elapsed_seconds(call: Call, device: str) -> float:
@@ -90,4 +100,5 @@ def copy_rate(device: str) -> float:
     """Bytes read plus bytes written per second, by a copy far larger than the caches."""
     source = torch.ones(COPY_BYTES[device] // 4, device=device)
     target = torch.empty_like(source)
-    return 2 * source.nbytes / kernel_seconds(lambda: target.copy_(source), device)
+    with own_turn():
+        return 2 * source.nbytes / kernel_seconds(lambda: target.copy_(source), device)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import multiprocessing
 import os
 import queue
@@ -34,7 +33,7 @@ class Worker:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.stop()
+        self._stop()
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         self._pool = self._pool or ProcessPoolExecutor(1, SPAWN, _set_up, (self._environment,))
@@ -50,10 +49,10 @@ class Worker:
             try:
                 self.call(synchronize, self.device)
             except RuntimeError:
-                self.stop()
+                self._stop()
         return {"name": name, **row}
 
-    def stop(self) -> None:
+    def _stop(self) -> None:
         if self._pool:
             self._pool.shutdown()
         self._pool = None
@@ -74,15 +73,6 @@ def measure_all(device: str, jobs: int, cases: Mapping[str, Callable[[], Row]]) 
                 idle.put(worker)
 
         yield from stack.enter_context(ThreadPoolExecutor(jobs)).map(measure, cases)
-
-
-@contextlib.contextmanager
-def own_turn() -> Iterator[None]:
-    """No other benchmark process checks or times meanwhile. One that dies gives up its turn."""
-    path = os.path.join(tempfile.gettempdir(), f"fusewright-benchmark-{os.getuid()}.lock")
-    with open(path, "a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
 
 
 def describe_error(error: Exception) -> str:
