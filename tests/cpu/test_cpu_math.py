@@ -124,7 +124,9 @@ def test_bits_do_not_depend_on_the_vector_width(processor):
 @pytest.mark.parametrize("name", ["gelu", "gelu_tanh", "silu", "sigmoid"])
 def test_activations_at_the_extremes(name):
     x = torch.tensor([-3e38, -1e30, -1e10, -200, 200, 1e10, 1e30, math.nan])
-    assert_same(vector_plan(FUNCTIONS[name], [x.dtype])(x)[0], FUNCTIONS[name].reference(x), [x])
+    # In float32, the sign of eager's zero depends on the processor.
+    expected = FUNCTIONS[name].reference(x.double()).float()
+    assert_same(vector_plan(FUNCTIONS[name], [x.dtype])(x)[0], expected, [x])
 
 
 def test_exact_cases():

@@ -109,6 +109,14 @@ def test_long_sums_of_one_sign_stay_accurate(shape):
     check(lambda x: x.sum(dim), torch.rand(shape) + 1)
 
 
+@both_size_kinds
+def test_the_pieces_of_a_shared_row_are_summed_in_blocks_too(dynamic):
+    """Rounding errors of equal terms add up, so they show how many one accumulator takes."""
+    x = torch.full((2, 1 << 18), 0.1)
+    (total,) = plan_of(lambda x: x.sum(1), [x], dynamic=dynamic)(x)
+    torch.testing.assert_close(total, x.double().sum(1).float(), rtol=5e-7, atol=0)
+
+
 def test_variance_beside_a_large_mean():
     check(lambda x: torch.var_mean(x, 1), torch.randn(8, 3001) + 1e4)
 

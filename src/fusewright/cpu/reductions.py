@@ -12,7 +12,7 @@ from fusewright.cpu.tiling import GRAIN, elements
 from fusewright.ir.scalar import Component, Load, Reduce, Scalar, Scan, walk
 from fusewright.ir.symbolic import Axis, product
 from fusewright.kernel.form import Part, stride
-from fusewright.kernel.schedule import Loop, Schedule, Storage, swept_axes
+from fusewright.kernel.schedule import Loop, Schedule, Storage, swept_axes, upper_bound
 from fusewright.kernel.sizes import SizeClass
 from fusewright.kernel.sweeps import EXPENSIVE, cost, count_sweeps, crossing_values
 
@@ -126,14 +126,15 @@ def _share_carried_rows(schedule: Schedule, rows: Sequence[Axis]) -> None:
 def _sum_in_blocks(schedule: Schedule, chain: int) -> None:
     """Nest long loops, each level with its own accumulators."""
     sums = [r for r in schedule.part.find(Reduce) if r.over == schedule.swept]
-    if schedule.partials or not any(r.dtype.is_floating_point for r in sums):
+    if not any(r.dtype.is_floating_point for r in sums):
         return
     is_shelved = schedule.staged or len(sums) < len(schedule.part.sweeps)
     for loop in schedule.bound(Loop.SERIAL, swept=True):
-        if schedule.sizes.at_most(loop.extent, 2 * chain):
+        trips = upper_bound(loop.extent)
+        if schedule.sizes.at_most(trips, 2 * chain):
             continue
         # Scratch is sized by each loop's bound, which is known for one level only.
-        if not is_shelved and not schedule.sizes.at_most(loop.extent, 4 * chain**2):
+        if not is_shelved and not schedule.sizes.at_most(trips, 4 * chain**2):
             _, loop = schedule.tile(loop, chain**2)
         tiling.tile_evenly(schedule, loop, chain)
 
