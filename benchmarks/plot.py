@@ -1,4 +1,4 @@
-"""Draw the JSON of `benchmarks.sweep`: share of the copy rate by row length, for each function."""
+"""Draw the shares of the copy rate in the JSON of `benchmarks.sweep` or `benchmarks.kernels`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,41 @@ PANELS_ACROSS = 4
 LINE_STYLES = {"bfloat16": "-", "float32": "--", "float16": ":"}
 
 
-def draw(sweep: dict[str, Any]) -> Figure:
+def draw(results: dict[str, Any]) -> Figure:
+    figure = _draw_sweep(results) if "lengths" in results["options"] else _draw_workloads(results)
+    conditions = results["conditions"]
+    figure.suptitle(f"{conditions['device']}, copy rate {conditions['copy GB/s']:,.0f} GB/s")
+    figure.supylabel("% of the copy rate")
+    return figure
+
+
+def _colours(tested: str) -> dict[str, str]:
+    return {"inductor": "tab:gray", tested: "tab:blue"}
+
+
+def _draw_workloads(results: dict[str, Any]) -> Figure:
+    rows, means = results["rows"], results["summary"]["geometric mean"]
+    colours = _colours(results["options"]["backend"])
+    backends = [backend for backend in colours if f"{backend}_share" in means]
+    figure = Figure(figsize=(10, 4.2), layout="constrained")
+    panel, width = figure.subplots(), 0.8 / max(len(backends), 1)
+    for n, backend in enumerate(backends):
+        key, shift = f"{backend}_share", (n - (len(backends) - 1) / 2) * width
+        panel.bar(
+            [position + shift for position in range(len(rows))],
+            [100 * row.get(key, math.nan) for row in rows],
+            width,
+            color=colours[backend],
+            label=f"{backend}, geometric mean {means[key]:.0%}",
+        )
+    panel.set_xticks(range(len(rows)), [row["name"] for row in rows], rotation=45, ha="right")
+    panel.margins(x=0.01)
+    panel.grid(axis="y", alpha=0.3)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    return figure
+
+
+def _draw_sweep(sweep: dict[str, Any]) -> Figure:
     functions = list(dict.fromkeys(row["function"] for row in sweep["rows"]))
     across = min(PANELS_ACROSS, len(functions))
     down = math.ceil(len(functions) / across)
@@ -34,15 +68,12 @@ def draw(sweep: dict[str, Any]) -> Figure:
         handles, labels = panel.get_legend_handles_labels()
         legend.update(zip(labels, handles, strict=True))
     panels[0].set_ylim(bottom=0)
-    conditions = sweep["conditions"]
-    figure.suptitle(f"{conditions['device']}, copy rate {conditions['copy GB/s']:,.0f} GB/s")
-    figure.supylabel("% of the copy rate")
     figure.legend(legend.values(), legend, loc="outside lower center", ncols=5, frameon=False)
     return figure
 
 
 def _draw_panel(panel: Axes, rows: list[dict[str, Any]], tested: str) -> None:
-    for backend, colour in {"inductor": "tab:gray", tested: "tab:blue"}.items():
+    for backend, colour in _colours(tested).items():
         for dtype, style in LINE_STYLES.items():
             key = f"{backend}_share"
             line = [row for row in rows if row["dtype"] == dtype]
@@ -63,7 +94,7 @@ def _draw_panel(panel: Axes, rows: list[dict[str, Any]], tested: str) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("json", type=Path, help="written by benchmarks.sweep --json")
+    parser.add_argument("json", type=Path, help="written by their --json")
     parser.add_argument("image", type=Path, help="the file to write, such as sweep.svg")
     options = parser.parse_args(arguments)
     try:
@@ -71,7 +102,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except OSError as error:
         parser.error(str(error))
     except (KeyError, TypeError, json.JSONDecodeError) as error:
-        parser.error(f"{options.json} is not the JSON of benchmarks.sweep: {error!r}")
+        parser.error(f"{options.json} holds no shares of the copy rate: {error!r}")
     # With fixed ids and no date, the same figures give the same file.
     with matplotlib.rc_context({"svg.hashsalt": "sweep", "svg.fonttype": "none"}):
         figure.savefig(options.image, metadata={"Date": None})

@@ -144,6 +144,8 @@ def test_kernels_goes_on_after_a_failed_case(tmp_path):
     assert "leaves it empty" in failed["error"]
     assert passed["bytes"] == (16 + 1) * 4096 * 4
     assert {"aot_eager_share", "aot_eager_first_s", "speedup_over_eager"} <= set(passed)
+    plot.main([str(tmp_path / "results.json"), str(tmp_path / "kernels.svg")])
+    assert "aot_eager, geometric mean" in (tmp_path / "kernels.svg").read_text()
 
 
 @pytest.mark.slow

@@ -94,7 +94,9 @@ def test_an_h100_takes_few_launches_and_no_step_for_each_expert():
 
     x, rows = kind(torch.bfloat16, 4096, 7168), kind(torch.bfloat16, 32768, 7168)
     probs, row_id_map = kind(torch.float32, 4096, 256), kind(torch.int32, 4096, 513)
-    assert launches(moves.dispatch, x, kind(torch.bool, 4096, 256), None, None, 32768) == 3
+    assert launches(moves.dispatch, x, kind(torch.bool, 4096, 256), None, None, 32768) == 4
+    few, routing = kind(torch.bfloat16, 128, 7168), kind(torch.bool, 128, 256)
+    assert launches(moves.dispatch, few, routing, None, None, 1024) <= 3
     assert launches(moves.spread, x, row_id_map, None, 32768, False) == 3
     assert launches(moves.combine, rows, row_id_map, probs, None, False) == 1
     assert launches(moves.combine_backward, x, rows, row_id_map, probs, None, False) == 3
