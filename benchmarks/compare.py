@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ from benchmarks.report import Column, Row
 from benchmarks.worker import describe_error
 
 KEPT_BYTES = 4 << 30
+CLEARING_SECONDS = 0.2
 Function = Callable[..., Any]
 Check = Callable[[Function, Sequence[Tensor], Any], None]
 
@@ -77,12 +79,12 @@ class Comparison:
                 if not all(tensor.is_contiguous() for tensor in tree_leaves(outputs)):
                     raise AssertionError("an output is not contiguous")
             outputs.clear()
-            if self.device == "cuda" and torch.cuda.memory_reserved() > KEPT_BYTES:
-                torch.cuda.empty_cache()  # Other workers need room for their references too.
             if self.graph_replay:
                 seconds = timing.replay_seconds(call)
             else:
                 seconds = timing.kernel_seconds(call, self.device)
+            if self.device == "cuda" and torch.cuda.memory_reserved() > KEPT_BYTES:
+                _release_device_memory()
         row[f"{backend}_us"] = seconds * 1e6
         if self.copy_rate:
             row[f"{backend}_share"] = row["bytes"] / seconds / self.copy_rate
@@ -95,6 +97,12 @@ def compile_afresh(fn: Function, backend: str, dynamic: bool = False) -> Functio
     # Otherwise earlier cases' guards are timed too, and Dynamo's recompile limit is soon reached.
     torch._dynamo.reset()
     return torch.compile(fn, backend=backend, dynamic=dynamic, fullgraph=True)
+
+
+def _release_device_memory() -> None:
+    """Make room for other workers. The driver then clears it, which takes bandwidth for a while."""
+    torch.cuda.empty_cache()
+    time.sleep(CLEARING_SECONDS)
 
 
 @functools.cache

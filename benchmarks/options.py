@@ -41,7 +41,10 @@ def add_backend_option(parser: argparse.ArgumentParser) -> None:
 
 def add_jobs_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--jobs", type=positive, default=1, help="compile in this many processes; time one by one"
+        "--jobs",
+        type=positive,
+        default=1,
+        help="compile in this many processes: quicker, but their first calls disturb some timings",
     )
 
 
