@@ -11,6 +11,7 @@ from fusewright.passes.in_place import overwrite_mutated_slices
 from fusewright.passes.limits import check_limits
 from fusewright.passes.products import pad_products
 from fusewright.passes.simplify import simplify
+from fusewright.passes.softmax import shorten_softmaxes
 
 PASSES: list[Callable[[Graph], Graph]] = [
     check_limits,
@@ -18,7 +19,8 @@ PASSES: list[Callable[[Graph], Graph]] = [
     pad_products,
     # Sees the casts and views that expansion adds, and merges what two composites share.
     simplify,
-    # Matches a slice of a base against an update of that base, so equal nodes must be merged.
+    # These two match a value against another use of it, so equal nodes must be merged.
+    shorten_softmaxes,
     overwrite_mutated_slices,
 ]
 

@@ -1,0 +1,86 @@
+"""Gives a softmax that is spelled out, as in every nvFuser program, the arithmetic of a whole one.
+
+A precise exponential and a division for each element make a 16-bit kernel compute-bound, and only
+the short exponential can be summed in the same sweep as its maximum.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from fusewright import ops
+from fusewright.ir.graph import Graph, Node, Value
+from fusewright.ir.rewrite import rewrite_with_origin
+from fusewright.ops import elementwise as ew
+from fusewright.ops.movement import restore
+
+
+def shorten_softmaxes(graph: Graph) -> Graph:
+    exposed = {*graph.outputs, *(mutation.value for mutation in graph.mutations)}
+    exponentials: set[Node] = set()
+    quotients: dict[Node, tuple[int, ...]] = {}
+    for node in graph.nodes:
+        if (dims := _shifted_dims(node)) is None or (weights := node.results[0]) in exposed:
+            continue
+        # Tiny weights lose their last digits, which only the sum and the shares of it cannot show.
+        readers = [x for x in graph.users[weights] if x.op != ops.Reduce(dims, "sum")]
+        if all(_is_share(reader, weights, dims) for reader in readers):
+            exponentials.add(node)
+            quotients |= {reader: dims for reader in readers if _applies(reader, ew.div)}
+
+    def rule(node: Node, old: Node) -> Value | None:
+        if old in exponentials:
+            return ew.approximate_exp(*node.operands)
+        if old in quotients:
+            weights, totals = node.operands
+            return weights * restore(1 / _repeated(totals), quotients[old], weights.shape)
+        return None
+
+    return rewrite_with_origin(graph, rule) if exponentials else graph
+
+
+def _shifted_dims(node: Node) -> tuple[int, ...] | None:
+    """The dims of the maximum, if `node` is `exp(x - max(x))` in float32."""
+    if not _applies(node, ew.exp) or node.results[0].dtype is not torch.float32:
+        return None
+    if not _applies(difference := node.operands[0].node, ew.sub):
+        return None
+    x, peaks = difference.operands
+    match _repeated(peaks).node:
+        case Node(ops.Reduce(dims, "max"), [source]) if source is x and _runs_along(peaks, dims):
+            return dims
+    return None
+
+
+def _is_share(node: Node, weights: Value, dims: tuple[int, ...]) -> bool:
+    """Whether `node` divides the weights by their sum, or multiplies them by its reciprocal."""
+    others = [x for x in node.operands if x is not weights]
+    if len(others) != 1 or not _runs_along(others[0], dims):
+        return False
+    factor = _repeated(others[0]).node
+    if _applies(node, ew.mul) and _applies(factor, ew.div):
+        numerator, total = _repeated(factor.operands[0]).node.op, factor.operands[1]
+        if not isinstance(numerator, ops.Full) or numerator.value != 1:
+            return False
+        factor = _repeated(total).node
+    elif not _applies(node, ew.div) or node.operands[0] is not weights:
+        return False
+    return factor.op == ops.Reduce(dims, "sum") and factor.operands[0] is weights
+
+
+def _runs_along(value: Value, dims: tuple[int, ...]) -> bool:
+    """Whether `value` repeats one element for each position of the other dims, in their order."""
+    narrow = tuple(1 if dim in dims else size for dim, size in enumerate(value.shape))
+    return isinstance(value.node.op, ops.Expand) and value.node.operands[0].shape == narrow
+
+
+def _repeated(value: Value) -> Value:
+    """What lies beneath an expand and a reshape."""
+    for view in (ops.Expand, ops.Reshape):
+        if isinstance(value.node.op, view):
+            (value,) = value.node.operands
+    return value
+
+
+def _applies(node: Node, function: ops.Function) -> bool:
+    return node.op == ops.Elementwise(function)
