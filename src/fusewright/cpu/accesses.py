@@ -59,12 +59,7 @@ def read(place: Place) -> Term:
     if place.is_consecutive and (mask is None or mask.lanes == 1):
         pointer = place.pointer()
         if mask is not None:
-            size = place.lanes * place.dtype.itemsize
-            zeros = f"@zeros{size}"
-            code.module[zeros] = (
-                f"{zeros} = private constant [{size} x i8] zeroinitializer, align 8"
-            )
-            pointer = code.named(f"select {mask}, ptr {pointer}, ptr {zeros}")
+            pointer = code.named(f"select {mask}, ptr {pointer}, ptr {_zeros(place)}")
         load = f"load {kind}, ptr {pointer}, align {place.dtype.itemsize}"
         return cast(code.value(load, place.stored, place.lanes), place.dtype)
     name = "llvm.masked.load" if place.is_consecutive else "llvm.masked.gather"
@@ -75,7 +70,7 @@ def read(place: Place) -> Term:
 def write(place: Place, value: Term) -> None:
     """Where lanes share an address, the last one wins."""
     code, mask = value.code, place.mask
-    value = code.broadcast(cast(value, place.stored), place.lanes)
+    value = _hide_truncation(place, code.broadcast(cast(value, place.stored), place.lanes))
 
     def store() -> None:
         pointer, width = place.pointer(), place.lanes * place.dtype.itemsize
@@ -114,3 +109,28 @@ def add(place: Place, value: Term) -> None:
         return
     with code.counted(code.constant(0, torch.int64), place.lanes, ()) as lane:
         add(place.lane(lane), value.lane(lane))
+
+
+def _zeros(place: Place) -> str:
+    """A pointer to as many zeros as `place` has lanes."""
+    size = place.lanes * place.dtype.itemsize
+    name = f"@zeros{size}"
+    place.offset.code.module[name] = (
+        f"{name} = private constant [{size} x i8] zeroinitializer, align 8"
+    )
+    return name
+
+
+def _hide_truncation(place: Place, value: Term) -> Term:
+    """The same value, by way of zeros that LLVM cannot see through.
+
+    On AVX-512, LLVM 22.1 folds a truncation into a masked store, and forgets it if the mask has one
+    lane: the wide element is written (llvm-project#179489). It also makes masked stores by itself,
+    from selects in place, so plain stores need this too.
+    """
+    code, is_vector = value.code, place.is_consecutive and place.lanes > 1
+    is_narrow = type_name(place.stored) in ("i8", "i16", "i32")
+    if not (is_vector and is_narrow and "avx512f" in code.processor.features):
+        return value
+    load = f"load volatile {value.type}, ptr {_zeros(place)}, align 8"
+    return value ^ code.value(load, value.dtype, value.lanes)
