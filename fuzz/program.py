@@ -79,7 +79,8 @@ class Program:
             if step.name in needed or (step.writes and not step.feed):
                 needed.add(step.name)
                 if with_shapes or not step.feed:
-                    needed.update(NAME.findall(step.text + (step.feed.bound if step.feed else "")))
+                    needed.update(NAME.findall(step.text))
+                    needed.update(NAME.findall(step.feed.bound) if step.feed else ())
         return tuple(step for step in self.steps if step.name in needed)
 
 

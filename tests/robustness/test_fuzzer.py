@@ -123,6 +123,12 @@ def test_a_failure_shrinks_to_a_small_script_that_runs_alone(monkeypatch, tmp_pa
     exec(script_of(small), script)
 
 
+def test_a_step_that_shapes_an_argument_stays():
+    feed = Feed("whole", "dense", 0)
+    steps = (Step("v0", "torch.empty(N[0])", feed=feed), Step("v1", "-v0", feed=feed))
+    assert Program(steps, ("v1",), ((3,),)).live_steps(with_shapes=True) == steps
+
+
 @pytest.mark.slow
 def test_a_seed_always_gives_the_same_script():
     code = "from fuzz.generator import *; print([script_of(generate(s)) for s in range(20)])"
