@@ -110,11 +110,13 @@ def test_long_sums_of_one_sign_stay_accurate(shape):
 
 
 @both_size_kinds
-def test_the_pieces_of_a_shared_row_are_summed_in_blocks_too(dynamic):
-    """Rounding errors of equal terms add up, so they show how many one accumulator takes."""
-    x = torch.full((2, 1 << 18), 0.1)
-    (total,) = plan_of(lambda x: x.sum(1), [x], dynamic=dynamic)(x)
-    torch.testing.assert_close(total, x.double().sum(1).float(), rtol=5e-7, atol=0)
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((40, 2879), 1), ((2, 267790), 1), ((127, 40), 0), ((5003, 40), 0)]
+)
+def test_roundings_of_equal_terms_do_not_add_up(shape, dim, dynamic):
+    x = (torch.rand(shape) + 1).narrow(dim, 0, 1).expand(shape).contiguous()
+    (total,), exact = plan_of(lambda x: x.sum(dim), [x], dynamic=dynamic)(x), x.double().sum(dim)
+    torch.testing.assert_close(total.double(), exact, rtol=torch.finfo(x.dtype).eps, atol=0)
 
 
 def test_variance_beside_a_large_mean():

@@ -5,16 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import reduce
 
+import torch
+
 from fusewright.cpu import tiling
 from fusewright.cpu.collisions import colliding_axes
 from fusewright.cpu.processor import Processor
 from fusewright.cpu.tiling import GRAIN, elements
+from fusewright.ir.dtypes import HALVES
 from fusewright.ir.scalar import Component, Load, Reduce, Scalar, Scan, walk
 from fusewright.ir.symbolic import Axis, product
 from fusewright.kernel.form import Part, stride
 from fusewright.kernel.schedule import Loop, Schedule, Storage, swept_axes, upper_bound
 from fusewright.kernel.sizes import SizeClass
 from fusewright.kernel.sweeps import EXPENSIVE, cost, count_sweeps, crossing_values
+from fusewright.ops.combiners import SUM
 
 CHAIN = 32
 """Terms that one accumulator adds in turn before the next level takes over. Bounds the error."""
@@ -48,6 +52,7 @@ def along_rows(part: Part, sizes: SizeClass, processor: Processor) -> Schedule:
     else:
         tiling.distribute(schedule, rows, length)
         _stage(schedule)
+    _widen_sums(schedule, schedule.swept, processor)
     _sum_in_blocks(schedule, CHAIN)
     tiling.unswitch_innermost(schedule)
     return schedule
@@ -71,9 +76,13 @@ def _column_by_column(part: Part, sizes: SizeClass, processor: Processor) -> Sch
         copies = 1
         for loop in swept:
             schedule.bind(loop, Loop.UNROLL)
+    elif not (part.find(Scan) or colliding_axes(part)) and _sweeps(part) == 1:
+        copies = min(copies, 2)
+        _unroll_rows(schedule, swept[-1])
     steps = tiling.vectorize(schedule, inner, lanes, copies)
     tiling.distribute(schedule, [steps], lanes * copies * depth)
     tiling.distribute(schedule, outer, inner.extent * depth)
+    _widen_sums(schedule, schedule.swept, processor)
     _sum_in_blocks(schedule, COLUMN_CHAIN)
     tiling.unswitch_innermost(schedule)
     return schedule
@@ -90,13 +99,19 @@ def _row_by_row(
     strips, _ = tiling.tile_evenly(schedule, steps, CARRIED_COLUMNS // tiling.step_of(schedule))
     for loop in (*outer, strips):
         schedule.bind(loop, Loop.GRID)
-    height = reduced[-1].extent
-    at_once = min(ROWS_AT_ONCE, height) if isinstance(height, int) else ROWS_AT_ONCE
-    groups, row = schedule.split(reduced[-1], at_once)
-    schedule.bind(row, Loop.UNROLL)
-    _share_carried_rows(schedule, [*reduced[:-1], groups])
+    _share_carried_rows(schedule, [*reduced[:-1], _unroll_rows(schedule, reduced[-1])])
+    _widen_sums(schedule, frozenset(reduced), processor)
     tiling.unswitch_innermost(schedule)
     return schedule
+
+
+def _unroll_rows(schedule: Schedule, loop: Axis) -> Axis:
+    """A few rows meet before an accumulator takes them. Gives the loop over such groups."""
+    height = loop.extent
+    at_once = min(ROWS_AT_ONCE, height) if isinstance(height, int) else ROWS_AT_ONCE
+    groups, row = schedule.split(loop, at_once)
+    schedule.bind(row, Loop.UNROLL)
+    return groups
 
 
 def _swept_loops(schedule: Schedule) -> list[Axis]:
@@ -123,10 +138,21 @@ def _share_carried_rows(schedule: Schedule, rows: Sequence[Axis]) -> None:
     tiling.distribute(schedule, rows, GRAIN // run)
 
 
+def _widen_sums(schedule: Schedule, over: frozenset[Axis], processor: Processor) -> None:
+    """Roundings of repeated terms lean one way and add up. Results of 16 bits cannot show that."""
+    part = schedule.part
+    is_looped = any(schedule.roots[loop] <= over for loop in schedule.bound(Loop.SERIAL))
+    if not is_looped or all(store.dtype in HALVES for store in part.stores):
+        return
+    for total in part.find(Reduce):
+        if total.over == over and total.combiner is SUM and total.dtype is torch.float32:
+            schedule.widen(total, processor.vector_bytes // torch.float64.itemsize)
+
+
 def _sum_in_blocks(schedule: Schedule, chain: int) -> None:
     """Nest long loops, each level with its own accumulators."""
     sums = [r for r in schedule.part.find(Reduce) if r.over == schedule.swept]
-    if not any(r.dtype.is_floating_point for r in sums):
+    if not any(r.dtype.is_floating_point and r not in schedule.widened for r in sums):
         return
     is_shelved = schedule.staged or len(sums) < len(schedule.part.sweeps)
     for loop in schedule.bound(Loop.SERIAL, swept=True):

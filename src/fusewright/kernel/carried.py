@@ -14,6 +14,7 @@ from fusewright.kernel.loops import Address, Variable
 from fusewright.kernel.schedule import Loop, Schedule
 from fusewright.kernel.staging import Shelves
 from fusewright.kernel.values import Operands, Values
+from fusewright.kernel.widening import Widening
 
 
 class Carried:
@@ -24,11 +25,13 @@ class Carried:
         schedule: Schedule,
         values: Values,
         shelves: Shelves,
+        widening: Widening,
         instances: Sequence[Instance],
         along_row: Callable[[Callable[[], None]], None],
     ) -> None:
         self.reductions = [r for r in schedule.part.find(Reduce) if r.over != schedule.swept]
         self._values, self._shelves, self._along_row = values, shelves, along_row
+        self._widening = widening
         self._columns = [instance for instance in instances if instance.row == 0]
         self._is_looped = bool(schedule.bound(Loop.SERIAL, swept=True))
         self._variables: dict[tuple[Reduce, int], list[Variable]] = {}
@@ -43,11 +46,7 @@ class Carried:
     def start(self) -> None:
         def reset(instance: Instance) -> None:
             for reduction in self.reductions:
-                self._put(
-                    reduction,
-                    instance,
-                    self._values.identity(reduction.combiner, reduction.operands),
-                )
+                self._put(reduction, instance, self._widening.identity(reduction))
 
         self._for_each_column(reset)
 
@@ -62,7 +61,7 @@ class Carried:
             states = self._waiting.setdefault((reduction, instance.column), [])
             states.append(state)
             if len(states) == self._heights[instance.column]:
-                state = values.merge_all(reduction.combiner, states)
+                state = self._widening.merged(reduction, states, instance.lanes)
                 states.clear()
                 so_far = self._get(reduction, instance)
                 self._put(reduction, instance, values.merge(reduction.combiner, so_far, state))
@@ -70,7 +69,8 @@ class Carried:
     def finish(self, stores: Sequence[Store], write: Callable[[Store, Instance], None]) -> None:
         def deliver(instance: Instance) -> None:
             for reduction in self.reductions:
-                for position, value in enumerate(self._get(reduction, instance)):
+                state = self._widening.result(reduction, self._get(reduction, instance))
+                for position, value in enumerate(state):
                     self._values.define(Component(reduction, position), instance, value)
             for store in stores:
                 write(store, instance)
@@ -89,10 +89,8 @@ class Carried:
 
     def _places(self, reduction: Reduce, instance: Instance) -> list[Address]:
         return [
-            self._shelves.address(
-                (reduction, position, instance.column), operand.dtype, instance.lanes
-            )
-            for position, operand in enumerate(reduction.operands)
+            self._shelves.address((reduction, position, instance.column), dtype, instance.lanes)
+            for position, dtype in enumerate(self._widening.dtypes(reduction))
         ]
 
     def _get(self, reduction: Reduce, instance: Instance) -> Operands:

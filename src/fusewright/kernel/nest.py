@@ -33,6 +33,7 @@ from fusewright.kernel.schedule import PARALLEL, Loop, Schedule, Tail
 from fusewright.kernel.staging import Shelves, Staging
 from fusewright.kernel.target import Target, Team
 from fusewright.kernel.values import Operands, Values
+from fusewright.kernel.widening import Widening
 
 States: TypeAlias = dict[tuple[Reduce, int], Operands]
 """The state of each reduction in each unrolled row."""
@@ -56,7 +57,10 @@ class Nest:
         self._staging = Staging(
             schedule, self._values, shelves, self._instances, self._along_row, copies_ahead
         )
-        self._carried = Carried(schedule, self._values, shelves, self._instances, self._along_row)
+        self._widening = Widening(schedule, self._values)
+        self._carried = Carried(
+            schedule, self._values, shelves, self._widening, self._instances, self._along_row
+        )
         shares = target.teamwork is not None and self._team.count * self._team.blocks > 1
         self._crew = (
             target.teamwork(self._values, self._team) if target.teamwork and shares else None
@@ -196,17 +200,16 @@ class Nest:
             self._unswitch(cutting, (), looped, body)
         states = {} if unswitched else self._accumulate(serial, reductions, looped, body)
         if self._lanes_are_swept and self._teamwork is None:
-            lanes = looped[0].lanes
-            states = {
-                key: values.fold_lanes(key[0].combiner, s, lanes) for key, s in states.items()
-            }
+            for (r, row), state in states.items():
+                lanes = self._widening.lanes(r, looped[0].lanes)
+                states[r, row] = values.fold_lanes(r.combiner, state, lanes)
         for key, state in body(edges).items():
             states[key] = values.merge(key[0].combiner, states[key], state)
         merged = list(states.values())
         if states and self._crew is not None:
             merged = self._crew.combine([(r.combiner, s) for (r, _), s in states.items()])
         for (reduction, row), state in zip(states, merged, strict=True):
-            for position, value in enumerate(state):
+            for position, value in enumerate(self._widening.result(reduction, state)):
                 values.define(Component(reduction, position), self._rows[row], value)
 
     def _prepare_rows(self, nodes: Sequence[Scalar]) -> None:
@@ -249,10 +252,8 @@ class Nest:
         builder, values, (loop, *inner) = self._builder, self._values, serial
         variables = {
             (r, row): [
-                builder.variable(x, lanes if is_wide else 1)
-                for x, is_wide in zip(
-                    values.identity(r.combiner, r.operands), self._has_lanes(r), strict=True
-                )
+                builder.variable(x, self._widening.lanes(r, lanes) if has_lanes else 1)
+                for x, has_lanes in zip(self._widening.identity(r), self._has_lanes(r), strict=True)
             ]
             for row, lanes in {instance.row: instance.lanes for instance in instances}.items()
             for r in reductions
@@ -347,7 +348,10 @@ class Nest:
         for instance in instances if self._teamwork is not None else ():
             for store in stores or ():
                 self._write(store, instance)
-        return {key: values.merge_all(key[0].combiner, parts) for key, parts in states.items()}
+        return {
+            key: self._widening.merged(key[0], terms, instances[0].lanes)
+            for key, terms in states.items()
+        }
 
     def _contribution(self, reduction: Reduce, instance: Instance) -> Operands:
         values, combiner = self._values, reduction.combiner

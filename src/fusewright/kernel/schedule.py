@@ -107,6 +107,7 @@ class Schedule:
         self.staged: dict[Scalar, Storage] = {}
         self.prefetched: tuple[Axis, int] | None = None
         self.stopped: dict[Axis, tuple[Ragged, bool]] = {}
+        self.widened: dict[Reduce, int] = {}
         self.warmed: list[tuple[Load, int]] = []
         self.streamed: set[Buffer] = set()
         self.resident_blocks: int | None = None
@@ -290,6 +291,11 @@ class Schedule:
             raise ScheduleError(f"cannot stop {loop}: the work of one step has no single length")
         self.stopped[loop] = (ragged, at_least_once)
         self._record(f"stop({loop})")
+
+    def widen(self, total: Reduce, lanes: int) -> None:
+        """Accumulate a sum in float64, in at most `lanes` lanes, so that its error stays small."""
+        self.widened[total] = lanes
+        self._record(f"widen(sum, {lanes})")
 
     def warm(self, load: Load, distance: Int, sweep: int) -> None:
         """During one sweep, ask a CPU's cache for what lies `distance` elements past `load`."""

@@ -115,8 +115,8 @@ class Values:
         halves = states[: len(states) // 2], states[len(states) // 2 :]
         return self.merge(combiner, *(self.merge_all(combiner, half) for half in halves))
 
-    def fold_lanes(self, combiner: Combiner, state: Operands, lanes: int) -> Operands:
-        while (lanes := lanes // 2) > 0:
+    def fold_lanes(self, combiner: Combiner, state: Operands, lanes: int, to: int = 1) -> Operands:
+        while (lanes := lanes // 2) >= to:
             low, high = (
                 tuple(self.builder.lanes(x, at, lanes) for x in state) for at in (0, lanes)
             )
