@@ -43,7 +43,7 @@ def assert_accurate(actual: Any, eager: Any, reference: Any) -> None:
     if len(ours) != len(theirs):
         raise AssertionError(f"got {len(ours)} outputs, eager gives {len(theirs)}")
     for position, outputs in enumerate(zip(ours, theirs, exact, strict=True)):
-        if fault := _find_fault(*outputs):
+        if fault := find_fault(*outputs):
             raise AssertionError(f"output {position}: {fault}")
 
 
@@ -54,7 +54,8 @@ def ulp(value: float, dtype: torch.dtype) -> float:
 
 
 @torch.no_grad()
-def _find_fault(actual: Any, eager: Any, reference: Any) -> str | None:
+def find_fault(actual: Any, eager: Any, reference: Any) -> str | None:
+    """How one result breaks the rule, if it does."""
     if not (isinstance(actual, Tensor) and isinstance(eager, Tensor)):
         same = type(actual) is type(eager) and actual == eager
         return None if same else f"got {actual!r}, eager gives {eager!r}"

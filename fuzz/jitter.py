@@ -3,31 +3,57 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import get_decompositions
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from benchmarks import accuracy
+
+JITTERED_RUNS = 96
 _COMPOSITE = re.compile("norm|softmax|var|mean|logsumexp")
 """These round on the way even where the result comes out exact."""
 _ACCUMULATING = re.compile("index_put|index_add|scatter_add|cumsum|unfold_backward")
 """Eager may round these to 16 bits after each addition."""
 _SUMS = (torch.ops.aten.sum.default, torch.ops.aten.sum.dim_IntList, torch.ops.aten.mean.dim)
+_SPELLED_OUT = get_decompositions([torch.ops.aten._softmax, torch.ops.aten._log_softmax])
+"""Eager's own add a long row term by term, which loses digits that float64 results show."""
+
+
+def is_ill_conditioned(
+    run: Callable[[], Tensor], actual: Tensor, eager: Tensor, reference: Tensor
+) -> bool:
+    """Whether other roundings make `run` break the rule too, with an error as large as ours."""
+    if not actual.is_floating_point() or actual.shape != eager.shape:
+        return False
+    ours, largest = _error(actual, reference), 0.0
+    for seed in range(JITTERED_RUNS):
+        with Jitter(seed):
+            other = run()
+        error = _error(other, reference)
+        if ours <= 4 * error and accuracy.find_fault(other, eager, reference):
+            return True
+        largest = max(largest, error)
+        if seed >= 4 and ours > 1000 * largest:  # A gross fault needs no more runs.
+            break
+    return False
 
 
 class Jitter(TorchDispatchMode):
     """Moves the operands and the result of each op that rounds by about one rounding error.
 
-    With an odd seed, a sum is instead left to eager, with its terms in another order.
+    With an odd seed, sums and norms are instead left to eager's own kernels, a sum with its terms
+    in another order. With seed 0 nothing is moved: each op is computed in float64 and rounded once.
     """
 
     def __init__(self, seed: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._generator = torch.Generator().manual_seed(seed)
-        self._reorders = seed % 2 == 1
+        self._keeps_kernels, self._is_exact = seed % 2 == 1, seed == 0
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -36,13 +62,15 @@ class Jitter(TorchDispatchMode):
         floats = [x.dtype for x in tree_leaves(args) if _is_float(x)]
         if not floats or func.is_view or "empty" in str(func):
             return func(*args, **kwargs)
-        if func in _SUMS and self._reorders:
+        if func in _SUMS and self._keeps_kernels:
             return func(self._shuffled(*args[:2]), *args[1:], **kwargs)
+        if "norm" in str(func) and self._keeps_kernels:
+            return func(*args, **kwargs)
         unit = _unit(floats[0], func)
 
         def wide(spread: float) -> list[Any]:
             moved = tree_map(lambda x: self._moved(x, spread), (args, kwargs))
-            return tree_leaves(func(*moved[0], **moved[1]))
+            return tree_leaves(_SPELLED_OUT.get(func, func)(*moved[0], **moved[1]))
 
         exact, moved = wide(0), wide(unit / 2)
         result = func(*args, **kwargs)
@@ -64,8 +92,15 @@ class Jitter(TorchDispatchMode):
             return torch.float64
         if not _is_float(x):
             return x.clone() if isinstance(x, Tensor) else x
+        if self._is_exact:
+            return x.to(torch.float64, memory_format=torch.contiguous_format, copy=True)
         noise = torch.rand(x.shape, generator=self._generator, dtype=torch.float64).to(x.device)
         return x.double().contiguous() * (1 + (2 * noise - 1) * spread)
+
+
+def _error(x: Tensor, reference: Tensor) -> float:
+    same = (x == reference) | (x.isnan() & reference.isnan())
+    return float(torch.where(same, 0, x - reference).abs().nan_to_num(torch.inf).max())
 
 
 def _is_float(x: object) -> bool:

@@ -16,10 +16,8 @@ from torch import Tensor
 
 from benchmarks import accuracy
 from fuzz import routes
-from fuzz.jitter import Jitter
+from fuzz.jitter import is_ill_conditioned
 from fuzz.verdicts import TARGETS, Outcome, Verdict
-
-JITTERED_RUNS = 96
 
 
 def judge(script: str, target: str) -> Verdict:
@@ -72,27 +70,14 @@ class _Call:
 
     def faults(self, actual: Sequence[Tensor]) -> Iterator[tuple[int, str]]:
         for position, results in enumerate(zip(actual, self.eager, self.reference, strict=True)):
-            try:
-                accuracy.assert_accurate(*results)
-            except AssertionError as fault:
-                yield position, f"result {position}: {str(fault).partition(': ')[2]}"
+            if fault := accuracy.find_fault(*results):
+                yield position, f"result {position}: {fault}"
 
     def is_ill_conditioned(self, position: int, actual: Tensor) -> bool:
-        """Whether other roundings break the rule for this result, and by an error of this size."""
-        eager, reference = self.eager[position], self.reference[position]
-        if not actual.is_floating_point() or actual.shape != eager.shape:
-            return False
-        ours, largest = _error(actual, reference), 0.0
-        for seed in range(JITTERED_RUNS):
-            with Jitter(seed):
-                other = self.observe(self.function)
-            error = _error(other[position], reference)
-            if ours <= 4 * error and any(found == position for found, _ in self.faults(other)):
-                return True
-            largest = max(largest, error)
-            if seed >= 4 and ours > 1000 * largest:  # A gross fault needs no more runs.
-                break
-        return False
+        def run() -> Tensor:
+            return self.observe(self.function)[position]
+
+        return is_ill_conditioned(run, actual, self.eager[position], self.reference[position])
 
 
 def _run(case: ModuleType, calls: Sequence[_Call], backends: routes.Backends | None) -> Verdict:
@@ -143,11 +128,6 @@ def _whole_memory(x: Tensor) -> Tensor:
 def _sharing(tensors: Sequence[Tensor]) -> set[tuple[int, int]]:
     homes = [(i, x.untyped_storage().data_ptr()) for i, x in enumerate(tensors) if x.numel()]
     return {(i, j) for (i, a), (j, b) in itertools.combinations(homes, 2) if a == b}
-
-
-def _error(x: Tensor, reference: Tensor) -> float:
-    same = (x == reference) | (x.isnan() & reference.isnan())
-    return float(torch.where(same, 0, x - reference).abs().nan_to_num(torch.inf).max())
 
 
 def _place(fault: BaseException) -> str:

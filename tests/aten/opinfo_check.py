@@ -32,10 +32,11 @@ sys.path.extend(map(str, Path(__file__).parents[1:3]))
 
 from aten.extra_samples import extra_calls
 
-from benchmarks.accuracy import assert_accurate, float64_reference
+from benchmarks.accuracy import assert_accurate, find_fault, float64_reference
 from fusewright.aten.importer import import_graph
 from fusewright.aten.lowerings import LOWERINGS
 from fusewright.runtime.driver import compile_graph
+from fuzz.jitter import is_ill_conditioned
 
 aten = torch.ops.aten
 DTYPES = ("float32", "bfloat16", "int64")
@@ -52,6 +53,10 @@ FUNCTIONAL_FORMS = {
 """What functionalisation turns these into, since eager code never calls the latter."""
 SEEN = set()
 """The calls that this process has checked, by op, layouts and attributes."""
+
+
+class IllConditioned(Exception):
+    """A result misses the rule, and so does eager's when its roundings are jittered."""
 
 
 def same_layout(x):
@@ -123,7 +128,16 @@ def compare(name, actual, function, tensors):
     reads_memory = "as_strided" in name or ".dtype" in name or "_reshape_alias" in name
     if reads_memory or [x.shape for x in reference] != [x.shape for x in eager]:
         reference = eager
-    assert_accurate(actual, eager, reference)
+    try:
+        assert_accurate(actual, eager, reference)
+    except AssertionError as fault:
+        if kinds(actual) == kinds(eager) and all(
+            is_ill_conditioned(lambda i=i: run(function, tensors)[i], *results)
+            for i, results in enumerate(zip(actual, eager, reference, strict=True))
+            if find_fault(*results)
+        ):
+            raise IllConditioned(fault) from None
+        raise
 
 
 def check_call(op, args, kwargs, dynamic):
@@ -232,6 +246,9 @@ def check_info(position, options):
             if not check(*arguments, options.dynamic):
                 continue
             counts["passed"] += 1
+        except IllConditioned as fault:
+            counts["ill-conditioned"] += 1
+            print(f"ILL-CONDITIONED {label}: {fault}", flush=True)
         except Exception as fault:
             counts["failed"] += 1
             print(f"FAIL {label}: {type(fault).__name__}: {str(fault)[:400]}", flush=True)
@@ -274,7 +291,7 @@ def main():
         if done % 25 == 0:
             print(f"{done} of {len(positions)} OpInfos, {total.total()} checks", file=sys.stderr)
     passed, failed = total["passed"], total["failed"]
-    print(f"{passed} passed, {failed} failed")
+    print(f"{passed} passed, {total['ill-conditioned']} ill-conditioned, {failed} failed")
     is_partial = options.whole or options.match or options.sample or options.limit
     excused = {*ONLY_FROM_TRACE, *(CUDA_ONLY if options.device == "cpu" else ())}
     missed = set() if is_partial or options.dtypes != DTYPES else set(LOWERINGS) - covered - excused

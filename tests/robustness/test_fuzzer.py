@@ -16,7 +16,7 @@ from fusewright import ops
 from fusewright.ops import combiners
 from fusewright.runtime import memory
 from fuzz.generator import generate
-from fuzz.jitter import Jitter
+from fuzz.jitter import Jitter, is_ill_conditioned
 from fuzz.judge import judge
 from fuzz.program import Feed, Kind, Program, Step
 from fuzz.rehearsal import Unfit
@@ -154,7 +154,18 @@ def test_no_jump_may_follow_a_rounded_value(text, kind, backward):
         script_of(program("v0 / 3"))
 
 
-@pytest.mark.parametrize("seed", [0, 1])
+def test_only_an_error_that_other_roundings_reach_is_ill_conditioned():
+    x = torch.tensor([1.0, 1e-8, -1.0])
+    eager, reference = x.cumsum(0)[-1], x.double().sum()
+
+    def is_excused(value):
+        return is_ill_conditioned(x.sum, torch.tensor(value), eager, reference)
+
+    assert is_excused(0.0)
+    assert not is_excused(1e-5)
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2])
 def test_jitter_moves_a_rounded_sum_a_little_and_an_exact_one_not_at_all(seed):
     x = torch.randn(50, 300, generator=torch.Generator().manual_seed(0))
     whole = (x * 4).round()
