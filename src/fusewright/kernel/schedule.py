@@ -107,6 +107,7 @@ class Schedule:
         self.staged: dict[Scalar, Storage] = {}
         self.prefetched: tuple[Axis, int] | None = None
         self.stopped: dict[Axis, tuple[Ragged, bool]] = {}
+        self.realigned: dict[Load, Int] = {}
         self.widened: dict[Reduce, int] = {}
         self.warmed: list[tuple[Load, int]] = []
         self.streamed: set[Buffer] = set()
@@ -291,6 +292,11 @@ class Schedule:
             raise ScheduleError(f"cannot stop {loop}: the work of one step has no single length")
         self.stopped[loop] = (ragged, at_least_once)
         self._record(f"stop({loop})")
+
+    def realign(self, table: Load, start: Int) -> None:
+        """Read a table of one axis from a copy that is aligned as the run from `start` is."""
+        self.realigned[table] = start
+        self._record(f"realign({table.buffer})")
 
     def widen(self, total: Reduce, lanes: int) -> None:
         """Accumulate a sum in float64, in at most `lanes` lanes, so that its error stays small."""

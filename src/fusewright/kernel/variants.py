@@ -19,6 +19,7 @@ from fusewright.kernel.indices import Indices
 from fusewright.kernel.loops import LoopFunction, Operand
 from fusewright.kernel.nest import Nest
 from fusewright.kernel.partials import separate_partials
+from fusewright.kernel.realigning import separate_tables
 from fusewright.kernel.schedule import Schedule
 from fusewright.kernel.sizes import SizeClass
 from fusewright.kernel.specialize import index_dtype, specialize
@@ -55,12 +56,15 @@ def build_variant(kernel: Kernel, sizes: SizeClass, target: Target) -> Variant:
                 pieces = chunk_scan(part, length, allocate)
                 own.append([step for piece in pieces for step in rounds([piece])])
                 continue
-            phases, following = [], []
+            leading, phases, following = [], [], []
             for phase in target.schedule(part, sizes):
                 schedule, later = separate_partials(phase, allocate)
+                earlier, schedule = separate_tables(schedule, allocate)
+                leading += earlier
                 phases.append(schedule)
                 following += later
-            own.append([[phases], *(step for later in following for step in rounds(later))])
+            after = (step for later in following for step in rounds(later))
+            own.append([*rounds(leading), [phases], *after])
         return [[s for sections in step for s in sections or ()] for step in zip_longest(*own)]
 
     parts = [specialize(part, sizes, target.vector_bytes) for part in kernel.parts]

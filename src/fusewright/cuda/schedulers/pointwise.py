@@ -6,7 +6,12 @@ from collections.abc import Sequence
 
 from fusewright.cuda.device import Device
 from fusewright.cuda.schedulers.layout import Across, divide_across, merged
-from fusewright.cuda.schedulers.vectors import choose_vectors, reads_in_flight, vectors_across_rows
+from fusewright.cuda.schedulers.vectors import (
+    choose_vectors,
+    reads_in_flight,
+    realign_tables,
+    vectors_across_rows,
+)
 from fusewright.ir.scalar import Load
 from fusewright.ir.symbolic import Axis, product
 from fusewright.kernel.form import Part, typical_bytes
@@ -40,6 +45,8 @@ def schedule_pointwise(part: Part, sizes: SizeClass, device: Device) -> Schedule
         unroll = max(unroll // TABLE_USES, 1)
     loop = merged(schedule, [*outer, vectors.apply(schedule, inner)])
     divide_across(schedule, loop, Across(THREADS, unroll))
+    if inner is vectors.axis:
+        realign_tables(schedule, vectors)
     return schedule
 
 

@@ -19,7 +19,12 @@ from fusewright.cuda.schedulers.layout import (
     merged,
     power_of_two,
 )
-from fusewright.cuda.schedulers.vectors import Vectors, choose_vectors, reads_in_flight
+from fusewright.cuda.schedulers.vectors import (
+    Vectors,
+    choose_vectors,
+    reads_in_flight,
+    realign_tables,
+)
 from fusewright.ir.scalar import Scalar
 from fusewright.ir.symbolic import product
 from fusewright.kernel import sweeps
@@ -178,4 +183,5 @@ def _apply(
         )
     for value in staged:
         schedule.stage(value, storage)
+    realign_tables(schedule, vectors)
     return schedule

@@ -26,6 +26,7 @@ ELEMENTS = 20
 """The most of one row that a thread takes."""
 TILE_BYTES = 16384
 MOST_SHARED_BYTES = 48 * 1024
+MOST_STATISTICS = 4
 
 
 def schedule_short_rows(part: Part, sizes: SizeClass, device: Device) -> list[Schedule] | None:
@@ -59,7 +60,9 @@ def schedule_short_rows(part: Part, sizes: SizeClass, device: Device) -> list[Sc
         x: Buffer(f"tile{n}", x.dtype, rows * length, Memory.SHARED) for n, x in enumerate(runs)
     }
     reads = {x: scalar.load(tile, index) for x, tile in tiles.items()}
+    statistics = _stage_statistics(part, rows)
     staged: dict[Scalar, Scalar] = {x: reads[x] for x in runs if isinstance(x, Load)}
+    staged |= {s.value: scalar.load(s.buffer, s.index) for s in statistics}
     stores = (store(tiles[s], index, s.value, s.axes) if s in tiles else s for s in part.stores)
     tiled = Part(part.axes, tuple(stores)).rewritten(known=staged)
     by_column = Part(part.axes, tuple(s for s in tiled.stores if s.axes == {column}))
@@ -71,6 +74,7 @@ def schedule_short_rows(part: Part, sizes: SizeClass, device: Device) -> list[Sc
     lengths = {row: rows, column: length}
     return [
         *_copy(part, inward, sizes, lengths, lanes),
+        *([_copy_statistics(row, statistics, sizes, rows)] if statistics else []),
         *([_reduce_columns(by_column, sizes, rows, length)] if by_column.stores else []),
         _sweep_rows(by_row, sizes, lengths, team),
         *_copy(part, outward, sizes, lengths, lanes),
@@ -94,6 +98,24 @@ def _copy(
     loops = list(tile_loops(schedule, lengths).values())
     copy_tile(schedule, loops, Vectors(part.axes[-1], lanes), THREADS, is_run=True)
     return [schedule]
+
+
+def _stage_statistics(part: Part, rows: int) -> list[Store]:
+    """Walking down a column would wait for memory at each value that a row has only one of."""
+    row = part.axes[-2]
+    down = scalar.walk([sweep for sweep in part.sweeps if sweep.over == {row}])
+    loads = [x for x in down if isinstance(x, Load) and x.axes == {row} and x.operands == (TRUE,)]
+    return [
+        store(Buffer(f"statistic{n}", x.dtype, rows, Memory.SHARED), row % rows, x, [row])
+        for n, x in enumerate(loads[:MOST_STATISTICS])
+    ]
+
+
+def _copy_statistics(row: Axis, stores: Sequence[Store], sizes: SizeClass, rows: int) -> Schedule:
+    schedule = Schedule(Part((row,), tuple(stores)), sizes)
+    (loop,) = tile_loops(schedule, {row: rows}).values()
+    divide_along(schedule, loop, Along(THREADS, ceil(rows, THREADS)))
+    return schedule
 
 
 def _sweep_rows(part: Part, sizes: SizeClass, lengths: Mapping[Axis, int], team: int) -> Schedule:

@@ -7,14 +7,18 @@ from collections import Counter
 from dataclasses import dataclass
 
 from fusewright.cuda.device import VECTOR_BYTES
-from fusewright.ir.scalar import Load, Memory
-from fusewright.ir.symbolic import Axis, Int, known_divisor
+from fusewright.ir.scalar import TRUE, Load, Memory
+from fusewright.ir.symbolic import Axis, Int, axes_of, known_divisor, product
 from fusewright.kernel.form import Access, Part, Store, stride
 from fusewright.kernel.schedule import Loop, Schedule
 from fusewright.kernel.sizes import SizeClass
 
 SHORTEST_PEELED = 12
 """Vectors in a row, and at least 64 elements. In shorter rows the ends are too large a share."""
+REALIGNED_LENGTH = 8192
+"""Shorter tables stay in L1 as they are, and their copies would not."""
+REALIGNED_ROWS = 256
+"""With fewer, making the copies costs more than it saves."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,24 @@ def choose_vectors(part: Part, axis: Axis, sizes: SizeClass, *, may_peel: bool) 
     if peels and not sizes.at_most(axis.extent, _shortest_peeled(lanes) - 1):
         return Vectors(axis, lanes, start)
     return Vectors(axis, aligned)
+
+
+def realign_tables(schedule: Schedule, vectors: Vectors) -> None:
+    """A misaligned vector takes up to four reads, and those of a long table all go to L2."""
+    part, sizes, column, start = schedule.part, schedule.sizes, vectors.axis, vectors.start
+    tables = [
+        x
+        for x in part.find(Load)
+        if x.axes == {column} and stride(x, column) == 1 and x.operands == (TRUE,)
+    ]
+    if not tables or start is None or not axes_of(start % vectors.lanes):
+        return
+    rows = product(axis.extent for axis in part.axes if axis is not column)
+    if not (
+        sizes.at_most(column.extent, REALIGNED_LENGTH) or sizes.at_most(rows, REALIGNED_ROWS - 1)
+    ):
+        for table in tables:
+            schedule.realign(table, start)
 
 
 def vectors_across_rows(part: Part, narrow: Vectors, sizes: SizeClass) -> Vectors | None:
