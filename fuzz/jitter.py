@@ -20,7 +20,19 @@ _COMPOSITE = re.compile("norm|softmax|var|mean|logsumexp")
 _ACCUMULATING = re.compile("index_put|index_add|scatter_add|cumsum|unfold_backward")
 """Eager may round these to 16 bits after each addition."""
 _SUMS = (torch.ops.aten.sum.default, torch.ops.aten.sum.dim_IntList, torch.ops.aten.mean.dim)
-_SPELLED_OUT = get_decompositions([torch.ops.aten._softmax, torch.ops.aten._log_softmax])
+
+
+def _variance(
+    x: Tensor, dim: list[int] | None = None, *, correction: float = 1, keepdim: bool = False
+) -> Tensor:
+    squares = (x - x.mean(dim, keepdim=True)).square().sum(dim, keepdim)
+    return squares / max(x.numel() // max(squares.numel(), 1) - correction, 0)
+
+
+_SPELLED_OUT = {
+    **get_decompositions([torch.ops.aten._softmax, torch.ops.aten._log_softmax]),
+    torch.ops.aten.var.correction: _variance,
+}
 """Eager's own add a long row term by term, which loses digits that float64 results show."""
 
 

@@ -174,7 +174,9 @@ def normalise(draft: Draft, x: str) -> str:
     choice = draft.rng.choice(["softmax", "log_softmax", "logsumexp", "loss", *norms])
     if choice in ("layer", "rms"):
         shape = f"{x}.shape[{max(dim, rank - 2)}:]"
-        weights = [draft.argument(shape, dtype) for _ in range(1 + (choice == "layer"))]
+        # Where an element equals the mean, an infinite weight makes a jump of the mean's rounding.
+        weights = [draft.argument(shape, dtype, finite=choice == "layer")]
+        weights += [draft.argument(shape, dtype)] if choice == "layer" else []
         text = f"F.{choice}_norm({x}, {shape}, {', '.join(weights)}, eps=1e-3)"
     elif choice == "group":
         groups = draft.rng.choice([k for k in (1, 2, 3, 4) if draft[x].shape[1 % rank] % k == 0])
