@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from frontend.checking import check, compiled, copies, normal
+from torch.utils._pytree import tree_leaves
 
 import fusewright
 from fusewright import ops
@@ -127,6 +128,16 @@ def updates_a_result_after_viewing_it(x, y):
     return row, z
 
 
+def returns_a_result_and_the_input_it_was_copied_to(x, y):
+    z = x + y
+    return z, x.copy_(z), z[1]
+
+
+def copies_one_result_to_both_inputs(x, y):
+    z = x * y
+    return x.copy_(z), y.copy_(z), z
+
+
 PROGRAMS = [
     returns_its_input,
     returns_views_of_an_input,
@@ -147,6 +158,8 @@ PROGRAMS = [
     updates_by_index,
     scatters_into_views,
     updates_a_result_after_viewing_it,
+    returns_a_result_and_the_input_it_was_copied_to,
+    copies_one_result_to_both_inputs,
 ]
 
 
@@ -155,6 +168,20 @@ PROGRAMS = [
 def test_memory_is_shared_and_updated_as_in_eager(program, dynamic, device):
     x, y = normal(6, 8, device=device), normal(8, 17, device=device)[1:7, 1::2]
     check(program, x, y, dynamic=dynamic)
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_a_traced_program_shares_no_memory_that_eager_keeps_apart(program, device):
+    def shared_after(function):
+        inputs = [torch.arange(48.0, device=device).view(6, 8) * scale for scale in (1, -2)]
+        tensors = [x for x in tree_leaves((inputs, function(*inputs))) if x is not None]
+        homes = [x.untyped_storage().data_ptr() for x in tensors]
+        return tensors, {(i, j) for i, a in enumerate(homes) for j, b in enumerate(homes) if a == b}
+
+    ours, our_pairs = shared_after(lambda *inputs: fusewright.trace(program, *inputs)(*inputs))
+    theirs, their_pairs = shared_after(program)
+    torch.testing.assert_close(ours, theirs)
+    assert our_pairs <= their_pairs
 
 
 def test_arguments_that_overlap(device):

@@ -196,9 +196,8 @@ class _Importer:
         target, source = fx.node.map_arg(node.args[:2], self.values.__getitem__)
         assert isinstance(target, Value)
         assert isinstance(source, Value)
-        is_viewed = node.args[1] in self.viewed_updates
-        while isinstance(source.node.op, ops.Materialize) and not is_viewed:
-            source = source.node.operands[0]
+        if node.args[1] not in self.viewed_updates:
+            source = _contents(source)
         self.mutations[target] = as_tensor(source, target.type)
         return self.mutations[target]
 
@@ -214,9 +213,19 @@ class _Importer:
             strides, written = self.builder.strides_of(node), list(self.mutations.values())
             # A mutation's own value is returned as the updated input, and nothing else may be.
             is_update = node in self.updates and node in self.roots and node.op == "call_function"
-            if is_update and written.count(value.node.operands[0]) == 1:
-                return value.node.operands[0]
+            if is_update and node not in self.viewed_updates:
+                source = _contents(value)
+                if written.count(source) == 1:
+                    return source
+                return ops.materialize(source, strides, private=True)
             return ops.materialize(value, strides) if value in written else laid_out(value, strides)
+
+
+def _contents(value: Value) -> Value:
+    """`value` apart from any memory that it has been given."""
+    while isinstance(value.node.op, ops.Materialize):
+        value = value.node.operands[0]
+    return value
 
 
 def _is_tensor(node: Any) -> bool:
