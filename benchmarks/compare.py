@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from benchmarks import accuracy, timing
+from benchmarks import accuracy, timing, turns
 from benchmarks.report import Column, Row
 from benchmarks.worker import describe_error
 
@@ -63,6 +63,8 @@ class Comparison:
         return columns
 
     def _measure(self, backend: str, fn: Function, inputs: Sequence[Tensor], check: Check) -> Row:
+        if backend != self.backends[0]:
+            turns.join_others()
         if self.first_call:
             _warm_up(backend, self.device, self.dynamic)
         call = functools.partial(compile_afresh(fn, backend, self.dynamic), *inputs)
@@ -72,7 +74,7 @@ class Comparison:
         if self.first_call and backend != "eager":
             row[f"{backend}_first_s"] = first
         row["bytes"] = sum(tensor.nbytes for tensor in tree_leaves((inputs, outputs)))
-        with timing.own_turn():
+        with turns.own_turn():
             if backend == self.backends[0]:
                 check(fn, inputs, outputs[0])
                 # Every case asks for contiguous results, and a view would be a transpose for free.

@@ -44,7 +44,7 @@ def add_jobs_option(parser: argparse.ArgumentParser) -> None:
         "--jobs",
         type=positive,
         default=1,
-        help="compile in this many processes: quicker, but their first calls disturb some timings",
+        help="compile in this many processes, which all pause while one is timed",
     )
 
 

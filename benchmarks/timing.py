@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import fcntl
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
+
+from benchmarks.turns import own_turn
 
 Call = Callable[[], object]
 
@@ -25,14 +25,6 @@ COPY_BYTES = {"cuda": 1 << 30, "cpu": 1 << 28}
 def synchronize(device: str) -> None:
     if device == "cuda":
         torch.cuda.synchronize()
-
-
-@contextlib.contextmanager
-def own_turn() -> Iterator[None]:
-    """No other benchmark process checks or times meanwhile. One that dies gives up its turn."""
-    with open(__file__) as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
 
 
 def elapsed_seconds(call: Call, device: str) -> float:

@@ -13,6 +13,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, Self, TypeVar
 
+from benchmarks import turns
 from benchmarks.report import Row
 from benchmarks.timing import synchronize
 
@@ -89,7 +90,10 @@ def _set_up(environment: Mapping[str, str]) -> None:
 
 
 def _row_or_error(function: Callable[..., Row], *arguments: Any) -> Row:
+    turns.join_others()
     try:
         return function(*arguments)
     except Exception as error:
         return {"error": describe_error(error)}
+    finally:
+        turns.leave()
