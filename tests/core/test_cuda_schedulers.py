@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from core.targets import Target
 
 from benchmarks import workloads
+from fusewright.cuda.schedulers import vectors
 from fusewright.kernel import specialize
 
 BF16, F32 = torch.bfloat16, torch.float32
@@ -46,7 +47,7 @@ CASES = {
     "pointwise": (lambda x: x * 2 + 1, (37, 104), BF16, "vector"),
     "pointwise-odd": (lambda x: x * 2 + 1, (37, 103), BF16, "peel"),
     "pointwise-odd-rows": (lambda x: x + x[0] * x[:, :1], (9, 301), BF16, "peel"),
-    "pointwise-long-table": (lambda x: x * x[0].float() + x[1], (257, 8195), BF16, "realign"),
+    "pointwise-realigned": (lambda x: x * x[0].float() + x[1], (131, 1027), BF16, "realign"),
     "pointwise-short-rows": (lambda x: x + x[0] * x[:, :1], (301, 33), BF16, "peel"),
     "pointwise-shifted": (shifted, (9, 257), BF16, "vector"),
     "pointwise-table": (lambda x: x * x[0] + 1, (12, 67, 520), BF16, "split(i0, 2)"),
@@ -67,7 +68,7 @@ CASES = {
     "rows-in-a-warp": (softmax, (333, 40), BF16, "registers"),
     "rows-in-a-block": (softmax, (301, 2056), BF16, "registers"),
     "rows-peeled": (layer_norm, (301, 1001), BF16, "peel"),
-    "rows-long-tables": (layer_norm, (259, 8197), BF16, "realign"),
+    "rows-realigned": (layer_norm, (131, 4099), BF16, "realign"),
     "rows-short": (softmax, (9001, 7), BF16, "unswitch"),
     "rows-short-shared": (layer_norm, (1301, 77), BF16, "unswitch"),
     "rows-short-sum": (lambda x: x.sum(-1), (3001, 33), BF16, "unswitch"),
@@ -95,7 +96,9 @@ CASES = {
     "both": (layer_norm_backward, (301, 776), BF16, "prefetch"),
     "both-peeled": (layer_norm_backward, (301, 1001), BF16, "peel"),
     "both-cluster": (layer_norm_backward, (21, 12_296), F32, "cluster"),
-    "both-too-long": (layer_norm_backward, (19, 70_001), BF16, "rfactor"),
+    "both-heavy": (layer_norm_backward, (21, 40_000), BF16, "cluster"),
+    "both-heavy-peeled": (layer_norm_backward, (19, 50_257), BF16, "cluster"),
+    "both-too-long": (layer_norm_backward, (11, 170_001), BF16, "rfactor"),
     "scan-rows": (lambda x: x.cumsum(-1), (37, 3000), F32, "thread"),
     "scan-chunks": (lambda x: x.cumsum(-1) - x, (2, 70_001), torch.float64, "i1w"),
     "scan-column-chunks": (lambda x: x.cumsum(0), (2100, 12), F32, "i0w"),
@@ -104,6 +107,11 @@ CASES = {
     "scan-short-rows": (lambda x: x.cumsum(-1) * 2, (301, 13), F32, "thread"),
     "scan-columns": (lambda x: x.cumsum(1), (3, 301, 20), F32, "thread"),
 }
+
+
+@pytest.fixture(autouse=True)
+def small_tensors_are_realigned(monkeypatch):
+    monkeypatch.setattr(vectors, "REALIGNED_ELEMENTS", 1 << 17)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -15,21 +15,25 @@ from fusewright.kernel.form import Part, store
 from fusewright.kernel.partials import Allocate
 from fusewright.kernel.schedule import Loop, Schedule
 
+LINE_BYTES = 128
+"""In each copy, the first whole vector of its rows starts a line of the cache."""
+
 
 def separate_tables(schedule: Schedule, allocate: Allocate) -> tuple[list[Part], Schedule]:
     """The parts that make the copies, and the schedule that reads them."""
     part, lanes = schedule.part, schedule.count(*schedule.bound(Loop.VECTOR))
-    shift, fills, reads = Axis("shift", lanes), [], dict[Scalar, Scalar]()
+    head, fills, reads = Axis("head", lanes), [], dict[Scalar, Scalar]()
     for table, start in schedule.realigned.items():
         if table in part.levels:
             (column,) = table.axes
-            width = (ceil_divide(column.extent, lanes) + 1) * lanes
+            line, own = LINE_BYTES // table.dtype.itemsize, -start % lanes
+            width = (ceil_divide(column.extent, line) + 1) * line
             copies = allocate(table.dtype, lanes * width)
-            fill = store(copies, shift * (width + 1) + column, table, (shift, column))
-            fills.append(Part((shift, column), (fill,)))
+            fill = store(copies, head * width + line - head + column, table, (head, column))
+            fills.append(Part((head, column), (fill,)))
             # Multiplied out, the remainder would have terms that call for 64-bit indices.
-            place = Lookup(0, lanes) * width + start % lanes + column
-            reads[table] = Load(copies, place, TRUE, (scalar.position(start % lanes),))
+            place = Lookup(0, lanes) * width + line - own + column
+            reads[table] = Load(copies, place, TRUE, (scalar.position(own),))
     if not reads:
         return [], schedule
     realigned, new = copy.copy(schedule), scalar.transform(list(schedule.staged), known=reads)

@@ -98,11 +98,7 @@ def in_shared_memory(
         cluster > 1 or size > device.shared_bytes - 4096
     ):
         return None
-    most = (
-        STAGED_THREADS
-        if size <= STAGED_BYTES and rows * cluster > device.multiprocessors
-        else MAX_THREADS // 2
-    ) // across
+    most = _staged_threads(size, rows * cluster, device) // across
     step = max(WARP // across, 1)
     options = [
         Along(threads, unroll, cluster, trips=ceil(share, threads * unroll))
@@ -115,6 +111,13 @@ def in_shared_memory(
         <= device.shared_bytes - 4096
     )
     return along if fits else None
+
+
+def _staged_threads(size: int, blocks: int, device: Device) -> int:
+    """The most threads that leave registers for as many blocks as shared memory has room for."""
+    if blocks <= device.multiprocessors or size > device.shared_bytes // 3 - 4096:
+        return MAX_THREADS // 2
+    return STAGED_THREADS if size <= STAGED_BYTES else STAGED_THREADS + 2 * WARP
 
 
 def _in_registers(

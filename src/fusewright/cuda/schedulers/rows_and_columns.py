@@ -35,6 +35,8 @@ LIGHT_THREADS = 768
 """Resident, if each has half as many columns."""
 PAIRED_THREADS = 384
 """With no more resident, each has the registers for two rows, which share their waits."""
+HEAVY_THREADS = 256
+"""Resident, if each has twice as many columns. Half the warps then wait for a large cluster."""
 WAVE_COST = 0.05
 BYTES_AHEAD = 96 * 1024
 """For each multiprocessor."""
@@ -58,7 +60,9 @@ def schedule_rows_and_columns(part: Part, sizes: SizeClass, device: Device) -> S
     unroll = 1 if vectors.start is not None else max(min(most // along.unroll, 4), 1)
     block = threads * along.threads
     resident = max(round(RESIDENT_THREADS / block - 0.1), 1)
-    if 2 * unroll * along.unroll <= most:
+    if along.unroll > most:
+        resident, unroll = 1, 2 if vectors.start is None and vectors.lanes > 4 else 1
+    elif 2 * unroll * along.unroll <= most:
         resident = max(LIGHT_THREADS // block, 1)
     elif resident * block <= PAIRED_THREADS and vectors.start is None:
         unroll *= 2
@@ -118,11 +122,25 @@ def _along(count: int, most: int, vectors: Vectors, device: Device) -> Along:
     threads, cluster = RESIDENT_THREADS, ceil(count, most * RESIDENT_THREADS)
     if cluster == 2 and vectors.start is None:
         threads, cluster = PAIRED_THREADS, ceil(count, most * PAIRED_THREADS)
-    # Blocks wait for each other once a row. With many, 16-bit rows are quicker to read twice.
-    if cluster <= min(device.largest_cluster, 8 if vectors.lanes <= 4 else 6):
+    # Blocks wait for each other once a row, which 16-bit rows have less time for.
+    if cluster <= min(device.largest_cluster, 8 if vectors.lanes <= 4 else 4):
         unrolls = range(most, 0, -1)
         along = fit_threads(ceil(count, cluster), unrolls, threads, fewest_threads(vectors))
         assert along is not None
         return Along(along.threads, along.unroll, cluster)
-    # The row fits nowhere: blocks take a strip of columns each, and a later launch reads it again.
-    return Along(SMALLEST_BLOCK, most, partials=ceil(count, most * SMALLEST_BLOCK))
+    # Where the row fits nowhere, blocks take a strip of it each, and a later launch reads it again.
+    strips = Along(SMALLEST_BLOCK, most, partials=ceil(count, most * SMALLEST_BLOCK))
+    return _heavy(count, most, vectors, device) or strips
+
+
+def _heavy(count: int, most: int, vectors: Vectors, device: Device) -> Along | None:
+    """The largest cluster that keeps threads and device full, with no fewer running at once."""
+    # Peeled rows are not paired, which leaves registers for more columns.
+    fewest = ceil(count, (2 * most + (vectors.start is not None)) * HEAVY_THREADS)
+    for cluster in range(device.largest_cluster, fewest - 1, -1):
+        unroll = ceil(count, cluster * HEAVY_THREADS)
+        if 2 * unroll > 3 * most and (running := device.resident(cluster)):
+            is_full = 4 * running * cluster >= 3 * device.multiprocessors
+            if is_full and running >= device.resident(fewest):
+                return Along(HEAVY_THREADS, unroll, cluster)
+    return None

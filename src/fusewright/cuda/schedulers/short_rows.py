@@ -27,6 +27,8 @@ ELEMENTS = 20
 TILE_BYTES = 16384
 MOST_SHARED_BYTES = 48 * 1024
 MOST_STATISTICS = 4
+COLUMN_READS = 24
+"""The most reads of a tile that a thread unrolls as it walks down its columns."""
 
 
 def schedule_short_rows(part: Part, sizes: SizeClass, device: Device) -> list[Schedule] | None:
@@ -138,7 +140,7 @@ def _reduce_columns(part: Part, sizes: SizeClass, rows: int, length: int) -> Sch
     schedule.rfactor(tiles)
     across = min(power_of_two(length), 8 if length < 3 * WARP // 2 else WARP)
     steps = ceil(rows, THREADS // across)
-    unroll = steps if steps <= 8 else max(8 // ceil(length, across), 1)
+    unroll = steps if steps <= 8 else max(COLUMN_READS // ceil(length, across), 1)
     divide_along(schedule, within, Along(THREADS // across, unroll, trips=None))
     repeats, threads = schedule.split(column, across)
     schedule.bind(repeats, Loop.UNROLL)

@@ -15,10 +15,10 @@ from fusewright.kernel.sizes import SizeClass
 
 SHORTEST_PEELED = 12
 """Vectors in a row, and at least 64 elements. In shorter rows the ends are too large a share."""
-REALIGNED_LENGTH = 8192
-"""Shorter tables stay in L1 as they are, and their copies would not."""
-REALIGNED_ROWS = 256
-"""With fewer, making the copies costs more than it saves."""
+REALIGNED_ELEMENTS = 1 << 24
+REALIGNED_ROWS = 128
+REALIGNED_COLUMNS = 512
+"""With no more of one of these, making aligned copies of a table costs more than it saves."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def choose_vectors(part: Part, axis: Axis, sizes: SizeClass, *, may_peel: bool) 
 
 
 def realign_tables(schedule: Schedule, vectors: Vectors) -> None:
-    """A misaligned vector takes up to four reads, and those of a long table all go to L2."""
+    """A misaligned vector takes up to four reads, and some twenty instructions to join them."""
     part, sizes, column, start = schedule.part, schedule.sizes, vectors.axis, vectors.start
     tables = [
         x
@@ -68,9 +68,8 @@ def realign_tables(schedule: Schedule, vectors: Vectors) -> None:
     if not tables or start is None or not axes_of(start % vectors.lanes):
         return
     rows = product(axis.extent for axis in part.axes if axis is not column)
-    if not (
-        sizes.at_most(column.extent, REALIGNED_LENGTH) or sizes.at_most(rows, REALIGNED_ROWS - 1)
-    ):
+    limits = (REALIGNED_COLUMNS, REALIGNED_ROWS, REALIGNED_ELEMENTS)
+    if not any(map(sizes.at_most, (column.extent, rows, rows * column.extent), limits)):
         for table in tables:
             schedule.realign(table, start)
 
