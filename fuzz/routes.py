@@ -12,8 +12,9 @@ from unittest import mock
 import torch
 import torch._dynamo
 from torch import Tensor, fx
+from torch._dynamo.source import LocalSource
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import eval_guards
+from torch.fx.experimental.symbolic_shapes import fx_placeholder_vals
 
 from fusewright.aten.importer import import_graph
 from fusewright.frontend import compiled
@@ -72,7 +73,7 @@ def through_make_fx(
         plan = compile_graph(imported.graph, backends)
 
     def run(arguments: Sequence[Tensor]) -> list[Tensor] | None:
-        if dynamic and not all(eval_guards(m, *arguments, ignore_static=False) for m in modules):
+        if dynamic and not all(_guards_hold(module, arguments) for module in modules):
             return None
         # Sizes that were equal share a symbol, and those guards leave that out.
         resized = any(x.shape != y.shape for x, y in zip(arguments, examples, strict=True))
@@ -84,6 +85,14 @@ def through_make_fx(
         return results
 
     return run
+
+
+def _guards_hold(module: fx.GraphModule, arguments: Sequence[Tensor]) -> bool:
+    """One at a time: `eval_guards` joins them without brackets, so one `or` voids all before it."""
+    sizes: Any = module.shape_env
+    sources = [LocalSource(f"t{number}") for number in range(len(arguments))]
+    guards = sizes.produce_guards(fx_placeholder_vals(module), sources, ignore_static=False)
+    return all(sizes.evaluate_guards_expression(guard, arguments) for guard in guards)
 
 
 def _mutates(node: fx.Node) -> bool:
