@@ -140,7 +140,7 @@ def _reduce_columns(part: Part, sizes: SizeClass, rows: int, length: int) -> Sch
     schedule.rfactor(tiles)
     across = min(power_of_two(length), 8 if length < 3 * WARP // 2 else WARP)
     steps = ceil(rows, THREADS // across)
-    unroll = steps if steps <= 8 else max(COLUMN_READS // ceil(length, across), 1)
+    unroll = steps if steps <= 8 else min(max(COLUMN_READS // ceil(length, across), 1), 8)
     divide_along(schedule, within, Along(THREADS // across, unroll, trips=None))
     repeats, threads = schedule.split(column, across)
     schedule.bind(repeats, Loop.UNROLL)
