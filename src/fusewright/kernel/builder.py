@@ -31,6 +31,7 @@ class Builder:
         self._numbers = itertools.count()
         self._known: dict[tuple[object, ...], Register] = {}
         self._immediates: dict[tuple[str, torch.dtype], Immediate] = {}
+        self._homes: dict[Buffer, Buffer] = {}
         self._scratch_end = 0
 
     @property
@@ -141,21 +142,23 @@ class Builder:
         self._open[-1].instructions.append(instruction)
 
     def allocate(self, buffer: Buffer) -> Buffer:
-        """Find room for a scratch buffer, if it has none yet."""
-        if buffer not in self.scratch:
+        """The scratch that a shared buffer stands for. Two sections may have equal buffers."""
+        if buffer not in self._homes:
             assert isinstance(buffer.size, int)
-            self.scratch[buffer] = self._scratch_end
-            size = buffer.size * buffer.dtype.itemsize
-            self._scratch_end += -(-size // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
-            self.scratch_bytes = max(self.scratch_bytes, self._scratch_end)
-        return buffer
+            self._homes[buffer] = self.new_scratch(buffer.dtype, buffer.size)
+        return self._homes[buffer]
 
     def new_scratch(self, dtype: torch.dtype, size: int) -> Buffer:
-        return self.allocate(Buffer(f"scratch{next(self._numbers)}", dtype, size, Memory.SHARED))
+        buffer = Buffer(f"scratch{len(self.scratch)}", dtype, size, Memory.SHARED)
+        self._homes[buffer], self.scratch[buffer] = buffer, self._scratch_end
+        self._scratch_end += -(-size * dtype.itemsize // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+        self.scratch_bytes = max(self.scratch_bytes, self._scratch_end)
+        return buffer
 
     def release_scratch(self) -> None:
         """Let the next section of the kernel, which other blocks run, use the same bytes."""
         self._scratch_end = 0
+        self._homes.clear()
 
     @contextmanager
     def loop(self, extent: Operand) -> Iterator[Register]:

@@ -67,7 +67,7 @@ class Indices:
     ) -> Address:
         """`lanes` elements at `index`: consecutive if that can be shown, else one offset a lane."""
         if buffer.memory is Memory.SHARED:
-            self._builder.allocate(buffer)
+            buffer = self._builder.allocate(buffer)
         lane, alignment = self._lane, 1
         consecutive = lanes > 1 and lane is not None and coefficient(index, lane) == 1
         if consecutive := consecutive and all(lookup.lanes == 1 for lookup in lookups):
