@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from host_cuda import SMALL_AMPERE, SMALL_HOPPER, HostCuda
+from host_cuda import DEVICES, SMALL_AMPERE, SMALL_HOPPER, HostCuda
 
 from benchmarks import accuracy
 from fusewright.cuda.backend import CudaBackend
@@ -63,7 +63,7 @@ def _backends(name):
         backend = CudaBackend(0)
         backend.device = SMALL_HOPPER if backend.device.capability >= 90 else SMALL_AMPERE
     else:
-        backend = HostCuda(SMALL_HOPPER if name == "host-sm90" else SMALL_AMPERE)
+        backend = HostCuda(DEVICES[name])
     return lambda device: backend
 
 

@@ -151,6 +151,32 @@ def test_a_scheduler_is_right_with_64_bit_indices(name, cuda_target, monkeypatch
     assert "(i64)" in cuda_target.runners[0].variants[-1].sources[0]
 
 
+def test_the_tiles_of_two_transposes_in_one_launch_keep_apart(cuda_target):
+    def transposes(x, y, z):
+        return transposed(x), x[
+            :192
+        ].t().contiguous() * z + y.t() * z.abs() + z.sign() * y.t().abs()
+
+    x, y = cuda_target.randn(256, 192), cuda_target.randn(192, 192)
+    cuda_target.check(transposes, x, y, cuda_target.randn(192, 192))
+    assert len(cuda_target.runners) == 1
+
+
+@pytest.mark.parametrize("rows", [2, 301])
+@pytest.mark.parametrize("length", [193, 225, 479])
+def test_a_short_peeled_row_of_bytes_has_threads_for_its_ends(rows, length, cuda_target):
+    cuda_target.check(lambda x: x.sum(1), cuda_target.randn(rows, length) > 0)
+
+
+def test_a_read_that_waits_for_a_column_reduction_is_not_made_ahead():
+    def picked(x, y):
+        return y.gather(1, x.argmax(1, keepdim=True)), x.amax(0)
+
+    target = Target("host-h100")
+    target.check(picked, target.randn(160, 13).t(), target.randn(13, 160))
+    assert "prefetch" in target.schedule
+
+
 def test_a_shared_divisor_gives_the_correctly_rounded_quotient(cuda_target):
     special = torch.tensor([0.0, -0.0, torch.inf, -torch.inf, torch.nan, 1, -3, 1e30])
     scales = torch.logspace(-15, 15, 248)

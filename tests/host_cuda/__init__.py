@@ -24,6 +24,8 @@ HERE = Path(__file__).parent
 # Two multiprocessors, so that small tensors reach the schedules of large ones.
 SMALL_HOPPER = Device(90, 2, 227 * 1024, lambda cluster: 2)
 SMALL_AMPERE = Device(80, 2, 163 * 1024)
+H100 = Device(90, 132, 227 * 1024, lambda size: 132 // size if size < 4 else 120 // size)
+DEVICES = {"host-sm90": SMALL_HOPPER, "host-sm80": SMALL_AMPERE, "host-h100": H100}
 
 _FLAGS = "-std=c++17 -O0 -w -shared -fPIC -fno-strict-aliasing -ffp-contract=off -U_FORTIFY_SOURCE"
 _CHECKS = "-fsanitize=alignment -fno-sanitize-recover=all"

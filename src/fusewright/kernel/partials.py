@@ -57,6 +57,7 @@ def separate_partials(schedule: Schedule, allocate: Allocate) -> tuple[Schedule,
     rest = part.keeping([*remaining, *unblocked]).rewritten(known=finished) if remaining else None
     launch = copy.copy(schedule)
     launch.part = Part(part.axes, (*leading, *(() if remaining else unblocked)))
+    launch.staged = {x: where for x, where in schedule.staged.items() if x in launch.part.levels}
     return launch, [finishes] + ([[simplify_axes(rest.keeping(rest.stores))]] if rest else [])
 
 

@@ -49,7 +49,7 @@ STREAMING_THREADS = 256
 def schedule_rows(part: Part, sizes: SizeClass, device: Device) -> Schedule:
     swept = swept_axes(part)
     vectors = choose_vectors(part, part.axes[-1], sizes, may_peel=len(swept) == 1)
-    count = sizes.bound(product(axis.extent for axis in swept)) // vectors.lanes
+    count = vectors.count(sizes.bound(product(axis.extent for axis in swept)))
     row_count = product(axis.extent for axis in part.axes if axis not in swept)
     # Few rows of a length that one warp covers gain nothing from more threads.
     plenty = device.multiprocessors * MAX_THREADS // min(count, 4 * STREAMING_THREADS) * 4

@@ -46,7 +46,7 @@ def schedule_rows_and_columns(part: Part, sizes: SizeClass, device: Device) -> S
     swept = swept_axes(part)
     kept = [axis for axis in part.axes if axis not in swept]
     vectors = choose_vectors(part, part.axes[-1], sizes, may_peel=len(swept) == len(kept) == 1)
-    count = sizes.bound(product(axis.extent for axis in swept)) // vectors.lanes
+    count = vectors.count(sizes.bound(product(axis.extent for axis in swept)))
     sums = sum(x.dtype.itemsize for r in part.find(Reduce) if r.over != swept for x in r.operands)
     most = max(min(ELEMENTS * 8 // max(sums, 8) // vectors.lanes, 8), 1)
     along = _along(count, most, vectors, device)

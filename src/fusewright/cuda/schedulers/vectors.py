@@ -28,6 +28,10 @@ class Vectors:
     start: Int | None = None
     """If set, the axis is peeled to the alignment of a run that starts here."""
 
+    def count(self, elements: int) -> int:
+        """The places that a row needs. Each element at the ends of a peeled row takes one."""
+        return max(elements // self.lanes, 0 if self.start is None else 2 * self.lanes - 2)
+
     def apply(self, schedule: Schedule, loop: Axis | None = None) -> Axis:
         """Returns the loop over whole vectors."""
         loop = self.axis if loop is None else loop
