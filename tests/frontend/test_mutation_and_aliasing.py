@@ -184,6 +184,36 @@ def test_a_traced_program_shares_no_memory_that_eager_keeps_apart(program, devic
     assert our_pairs <= their_pairs
 
 
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x.chunk(2, 2)[-1].unsqueeze(1),
+        lambda x: x[1:].reshape(8, -1).unflatten(1, (-1, 4))[2:],
+        lambda x: x[1:].reshape(x.shape[2], -1, x.shape[1]).split(2, 1)[1],
+    ],
+)
+@pytest.mark.parametrize("of_input", [True, False])
+def test_a_view_with_awkward_symbolic_sizes_is_no_copy(view, of_input, device):
+    def program(x):
+        base = x if of_input else x * 2
+        return view(base), base
+
+    check(program, normal(12, 8, 32, device=device), dynamic=True)
+
+
+def test_an_update_through_a_view_of_an_empty_expanded_input(device):
+    x = torch.ones(2, device=device).as_strided([0, 2], [0, 1])
+    ours, _ = compiled(lambda x, y: x[1:, -1].mul_(y), dynamic=True)
+    assert ours(x, x.new_ones(0)).shape == (0,)
+
+
+def test_reshapes_of_an_empty_result(device):
+    def program(x):
+        return (x * x).permute(2, 0, 1).flatten(0, 1).half().flatten().relu()
+
+    check(program, normal(0, 4, 2, device=device))
+
+
 def test_arguments_that_overlap(device):
     def shift(low, high):
         low.add_(1)

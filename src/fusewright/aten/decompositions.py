@@ -97,12 +97,15 @@ def _scatter_into_copy(
 
     PyTorch 2.11 traces the result with the base's own strides, where its elements would collide.
     """
-    dims = zip(base.shape, base.stride(), strict=True)
-    if not any(_is(stride, 0) and not _is(size, 1) for size, stride in dims) or _is(
-        base.numel(), 0
-    ):
+    # The copy of an empty base keeps its strides, and has no elements to collide.
+    if not _is_expanded(base) or _is_expanded(dense := base.clone()):
         return NotImplemented
-    return scatter(base.clone(), *rest, **named)
+    return scatter(dense, *rest, **named)
+
+
+def _is_expanded(x: Tensor) -> bool:
+    dims = zip(x.shape, x.stride(), strict=True)
+    return any(_is(stride, 0) and not _is(size, 1) for size, stride in dims)
 
 
 ALWAYS: dict[Any, Callable[..., Any]] = {

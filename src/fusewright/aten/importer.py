@@ -23,6 +23,7 @@ from fusewright.aten.lowerings.random import is_key_draw
 from fusewright.aten.operands import as_tensor, resized
 from fusewright.aten.sizes import Sizes
 from fusewright.aten.sources import name_of, source_of
+from fusewright.aten.views import as_view
 from fusewright.errors import CompilerError, GraphError, InputError
 from fusewright.ir import dtypes
 from fusewright.ir.graph import HOST, Graph, Mutation, TensorType, Value, located
@@ -52,19 +53,22 @@ class Imported:
         return position - sum(constant < position for constant in self.constants)
 
 
-def import_graph(module: fx.GraphModule, *, saved_from: int | None = None) -> Imported:
+def import_graph(
+    module: fx.GraphModule, *, saved_from: int | None = None, exact_views: bool = False
+) -> Imported:
     """Translate a graph whose nodes carry fake tensors, as AOTAutograd and `make_fx` give it.
 
     Results have eager's strides and share memory as they do in eager. Those from position
     `saved_from` on are kept for a backward pass, so they never stand for an updated input.
+    With `exact_views`, PyTorch makes any other that is a view whose strides we cannot derive.
     """
     with torch_private.real_tensors():
-        return _Importer(module, saved_from).run()
+        return _Importer(module, saved_from).run(exact_views)
 
 
 class _Importer:
     def __init__(self, module: fx.GraphModule, saved_from: int | None) -> None:
-        self.module = module
+        self.module, self.saved_from = module, saved_from
         self.nodes: list[fx.Node] = list(module.graph.nodes)
         returned = self.nodes[-1].args[0]
         self.returned: list[Any] = [*returned] if isinstance(returned, Sequence) else [returned]
@@ -87,7 +91,7 @@ class _Importer:
         self.viewed_updates = self.updates & viewed
         """Those of them that a result is a view of. It must not look at an equal value instead."""
 
-    def run(self) -> Imported:
+    def run(self, exact_views: bool) -> Imported:
         placeholders = [node for node in self.nodes if node.op == "placeholder"]
         inputs = [self.argument(node) for node in placeholders]
         self.builder.bind([value.node for value in inputs])
@@ -96,6 +100,8 @@ class _Importer:
             if node.op in ("call_function", "get_attr"):
                 self.add(node)
         results = [self.result(node) for node in self.returned]
+        for position, node in self.shared_results() if exact_views else ():
+            results[position] = as_view(self.builder, node, results[position])
         graph = Graph(
             tuple(inputs),
             tuple(x for x in results if isinstance(x, Value)),
@@ -104,6 +110,15 @@ class _Importer:
         )
         constants = {i: x for i, x in enumerate(results) if not isinstance(x, Value)}
         return Imported(graph, constants, self.values, self.builder.sizes)
+
+    def shared_results(self) -> Iterator[tuple[int, fx.Node]]:
+        """The caller's results that share memory with an input, old or updated, or one another."""
+        tensors = [(i, n) for i, n in enumerate(self.returned[: self.saved_from]) if _is_tensor(n)]
+        views = Counter(storage.root_of(node) for _, node in tensors)
+        for position, node in tensors:
+            root = storage.root_of(node)
+            if root.op != "call_function" or root in self.updates or views[root] > 1:
+                yield position, node
 
     def argument(self, node: fx.Node) -> Value:
         example = node.meta.get("val")

@@ -92,7 +92,7 @@ class CompiledGraph:
         return self._run(arguments)
 
     def _compile(self) -> Boxed:
-        imported = import_graph(self._module, saved_from=self._saved_from)
+        imported = import_graph(self._module, saved_from=self._saved_from, exact_views=True)
         _log_fallbacks(imported.graph)
         plan, observer = compile_graph(imported.graph), self._observer
         replayer = None

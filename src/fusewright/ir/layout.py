@@ -52,6 +52,8 @@ def flatten(index: Sequence[Int], shape: Sequence[Int]) -> Int:
 
 
 def unflatten(position: Int, shape: Sequence[Int]) -> Index:
+    if 0 in shape:
+        return (0,) * len(shape)
     quotients = [position // product(shape[dim + 1 :]) for dim in range(len(shape))]
     return tuple(
         0 if n == 1 else quotients[dim] - (quotients[dim - 1] * n if dim else 0)

@@ -18,10 +18,6 @@ from fusewright.ir.scalar import Buffer, Load, Memory, Scalar
 from fusewright.ir.symbolic import (
     Axis,
     Symbol,
-    at_most,
-    axes_of,
-    coefficient,
-    dot,
     hint,
     minimum,
     symbols,
@@ -151,25 +147,12 @@ class _Placer:
         """The view as a window on its operand's memory, if strides can express it."""
         (operand,), (view,) = node.operands, node.results
         source = self._windows.get(operand)
-        if source is None:
+        if source is None or (found := op.window(node, source.strides)) is None:
             return None
-        if isinstance(op, ops.Materialize):
-            if not layout.same_strides(view.shape, source.strides, op.strides):
-                return None
-            window = Window(source.buffer, op.strides, source.offset)
-            return window if not op.private or self._claim(view, window) else None
-        dense = layout.dense_strides(view.shape)
-        if 0 in view.shape:
-            return Window(source.buffer, dense)
-        index = tuple(0 if n == 1 else Axis(f"d{dim}", n) for dim, n in enumerate(view.shape))
-        place = source.place(op.source(index, operand.shape))
-        strides = []
-        for axis, default in zip(index, dense, strict=True):
-            step = coefficient(place, axis) if isinstance(axis, Axis) else default
-            if step is None or axes_of(step) or not at_most(0, step):
-                return None
-            strides.append(step)
-        return Window(source.buffer, tuple(strides), place - dot(index, strides))
+        strides, offset = found
+        window = Window(source.buffer, strides, 0 if 0 in view.shape else source.offset + offset)
+        is_private = isinstance(op, ops.Materialize) and op.private
+        return window if not is_private or self._claim(view, window) else None
 
     def _claim(self, value: Value, window: Window) -> bool:
         """Take a whole buffer as a private result, if nothing else has."""

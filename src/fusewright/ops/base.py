@@ -13,7 +13,7 @@ from fusewright.ir import dtypes
 from fusewright.ir.graph import HOST, Node, Op, TensorType, Value
 from fusewright.ir.layout import Index, Shape, dense_strides
 from fusewright.ir.scalar import TRUE, Combiner, Scalar, State
-from fusewright.ir.symbolic import Int
+from fusewright.ir.symbolic import Axis, Int, axes_of, coefficient, dot
 from fusewright.ops.factors import Factors
 
 Results: TypeAlias = "Value | Sequence[Value]"
@@ -148,6 +148,21 @@ class View(Map):
     def source(self, index: Index, shape: Shape) -> Index:
         """Where element `index` lies in an operand of `shape`."""
         raise NotImplementedError
+
+    def window(self, node: Node, strides: Shape) -> tuple[Shape, Int] | None:
+        """The result's strides and offset on an operand with `strides`, if there are any."""
+        (operand,), (view,) = node.operands, node.results
+        dense = dense_strides(view.shape)
+        if 0 in view.shape:
+            return dense, 0
+        index = tuple(0 if n == 1 else Axis(f"d{dim}", n) for dim, n in enumerate(view.shape))
+        place, steps = dot(self.source(index, operand.shape), strides), []
+        for axis, default in zip(index, dense, strict=True):
+            step = coefficient(place, axis) if isinstance(axis, Axis) else default
+            if step is None or axes_of(step):
+                return None
+            steps.append(step)
+        return tuple(steps), place - dot(index, steps)
 
     def lower(self, site: Site) -> Scalar:
         (operand,) = site.operands

@@ -13,7 +13,7 @@ from fusewright.errors import InputError
 from fusewright.ir import dtypes
 from fusewright.ir.dtypes import Number
 from fusewright.ir.graph import HOST, Node, Op, TensorType, Value
-from fusewright.ir.layout import Index, Shape, dense_strides, strides_like
+from fusewright.ir.layout import Index, Shape, dense_strides, same_strides, strides_like
 from fusewright.ir.scalar import Scalar
 from fusewright.ir.symbolic import Int
 from fusewright.ops import hlo
@@ -174,6 +174,10 @@ class Materialize(View):
 
     def source(self, index: Index, shape: Shape) -> Index:
         return index
+
+    def window(self, node: Node, strides: Shape) -> tuple[Shape, Int] | None:
+        is_there = same_strides(node.results[0].shape, strides, self.strides)
+        return (self.strides, 0) if is_there else None
 
     def resized(self, results: Sequence[TensorType]) -> Materialize:
         return Materialize(strides_like(results[0].shape, self.strides), self.private)

@@ -179,6 +179,12 @@ class Slice(View):
             a + i * step for a, i, step in zip(self.starts, index, self.steps, strict=True)
         )
 
+    def window(self, node: Node, strides: Shape) -> tuple[Shape, Int] | None:
+        """PyTorch has no negative strides."""
+        dims = zip(self.sizes, self.steps, strides, strict=True)
+        runs_back = any(n != 1 and step < 0 and stride != 0 for n, step, stride in dims)
+        return None if runs_back and 0 not in self.sizes else super().window(node, strides)
+
     def resized(self, results: Sequence[TensorType]) -> Slice:
         return Slice(self.starts, results[0].shape, self.steps)
 
