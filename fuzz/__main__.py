@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from fuzz.campaign import Campaign
+from fuzz.generator import TRAITS
 from fuzz.judge import judge
 from fuzz.verdicts import TARGETS, Outcome
 
@@ -23,6 +24,7 @@ def main() -> int:
     parser.add_argument("--count", type=int, help="of programs, each with the next seed")
     parser.add_argument("--seconds", type=float, help="after which to stop (60 with no --count)")
     parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--always", choices=TRAITS, nargs="+", default=(), help="in every program")
     parser.add_argument("--out", type=Path, default=Path("fuzz-failures"), help="for the scripts")
     parser.add_argument("--shrink-seconds", type=float, default=30, help="for each failure")
     parser.add_argument("--verbose", action="store_true", help="say why programs are set aside")
@@ -51,7 +53,7 @@ def _fuzz(options: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
         os.environ.setdefault("FUSEWRIGHT_CACHE_DIR", cache)
         try:
-            campaign.run(options.seed, options.count, options.jobs)
+            campaign.run(options.seed, options.count, options.jobs, options.always)
         finally:
             print(campaign.tally.summary(), flush=True)
     return int(bool(campaign.tally.failures) or not campaign.tally.outcomes[Outcome.PASSED])

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -37,30 +37,32 @@ class Campaign:
         self._lock = threading.Lock()
         self._stopped = threading.Event()
 
-    def run(self, first_seed: int, count: int | None, jobs: int) -> None:
-        """With no `count`, until it is stopped."""
+    def run(
+        self, first_seed: int, count: int | None, jobs: int, always: Collection[str] = ()
+    ) -> None:
+        """With no `count`, until it is stopped. Every program has the traits in `always`."""
         seeds = itertools.islice(itertools.count(first_seed), count)
         with ThreadPoolExecutor(jobs) as pool:
-            for job in [pool.submit(self._work, seeds) for _ in range(jobs)]:
+            for job in [pool.submit(self._work, seeds, always) for _ in range(jobs)]:
                 job.result()
 
     def stop(self) -> None:
         """Programs that are still running are dropped, and not counted."""
         self._stopped.set()
 
-    def _work(self, seeds: Iterator[int]) -> None:
+    def _work(self, seeds: Iterator[int], always: Collection[str]) -> None:
         sandbox = Sandbox(PATIENCE_SECONDS, self._stopped)
         try:
             with contextlib.suppress(Stopped), contextlib.closing(sandbox):
                 for seed in seeds:
-                    self._try(seed, sandbox)
+                    self._try(seed, always, sandbox)
         except Exception:
             self.stop()
             raise
 
-    def _try(self, seed: int, sandbox: Sandbox) -> None:
+    def _try(self, seed: int, always: Collection[str], sandbox: Sandbox) -> None:
         try:
-            program = sandbox.call(generate, seed)
+            program = sandbox.call(generate, seed, always)
             script = sandbox.call(script_of, program, self._device)
         except (ChildProcessError, TimeoutError) as fault:  # Only eager has run.
             print(f"seed {seed} could not be drawn: {fault}", flush=True)

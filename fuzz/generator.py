@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from fuzz import moves
@@ -14,16 +14,22 @@ from fuzz.program import Program
 from fuzz.rehearsal import Unfit
 from fuzz.script import script_of
 
+TRAITS = {"backward": 0.2, "dynamic": 0.2, "dynamo": 0.1}
+"""The share of programs that have each."""
 
-def generate(seed: int) -> Program:
+
+def generate(seed: int, always: Collection[str] = ()) -> Program:
     rng = random.Random(seed)
     while True:
         with contextlib.suppress(Unfit):
-            return _draw(rng)
+            return _draw(rng, always)
 
 
-def _draw(rng: random.Random) -> Program:
-    sizes, backward = _sizes(rng), rng.random() < 0.2
+def _draw(rng: random.Random, always: Collection[str]) -> Program:
+    def has(trait: str) -> bool:
+        return rng.random() < TRAITS[trait] or trait in always
+
+    sizes, backward = _sizes(rng), has("backward")
     draft = Draft(rng, sizes, backward=backward)
     draft.argument("N")
     # A program that leaves out many moves combines the others more often.
@@ -41,7 +47,7 @@ def _draw(rng: random.Random) -> Program:
     ]
     if not computed or (backward and any(step.writes for step in computed)):
         raise Unfit("nothing to compare")
-    dynamic, dynamo = rng.random() < 0.2, rng.random() < 0.1
+    dynamic, dynamo = has("dynamic"), has("dynamo")
     program = Program(tuple(draft.steps), tuple(outputs), (sizes,), dynamic, backward, dynamo)
     for _ in range(4 * dynamic):
         twice = replace(program, calls=(sizes, _other_sizes(rng, sizes)))

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from benchmarks import accuracy
 
 JITTERED_RUNS = 96
-_COMPOSITE = re.compile("norm|softmax|var|mean|logsumexp")
+_COMPOSITE = re.compile("norm|softmax|var|mean|logsumexp|cumsum")
 """These round on the way even where the result comes out exact."""
 _ACCUMULATING = re.compile("index_put|index_add|scatter_add|cumsum|unfold_backward")
 """Eager may round these to 16 bits after each addition."""

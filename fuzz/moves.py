@@ -172,6 +172,8 @@ def normalise(draft: Draft, x: str) -> str:
 
     norms = ["layer", "rms", "group", "batch"]
     choice = draft.rng.choice(["softmax", "log_softmax", "logsumexp", "loss", *norms])
+    if choice == "rms":  # One of eager's CUDA kernels for it turns a row with an infinity to NaN.
+        x = draft.add(f"{x}.masked_fill({x}.isinf(), 0)")
     if choice in ("layer", "rms"):
         shape = f"{x}.shape[{max(dim, rank - 2)}:]"
         # Where an element equals the mean, an infinite weight makes a jump of the mean's rounding.
@@ -244,6 +246,8 @@ def scatter(draft: Draft, x: str, suffix: str = "") -> str:
 def call_library(draft: Draft, x: str) -> str:
     """Kernels must feed it, wait for it, and may then write over its result."""
     if draft.rng.random() < 0.4:
+        if draft[x].is_floating_point():  # A GPU sorts NaNs by their signs, which are arbitrary.
+            x = draft.add(f"{x}.masked_fill({x}.isnan(), torch.nan)")
         return draft.add(f"{x}.sort(dim={draft.dim(x)}, stable=True)[0]", Kind.KINKS)
     x = draft.as_float(x)
     other = draft.argument(f"[{x}.shape[-1], {draft.rng.choice([1, 4, 7])}]", draft[x].dtype)

@@ -35,8 +35,7 @@ def backends_of(target: str) -> Backends:
         return backend_for
     sys.path.append(str(Path(__file__).parent.parent / "tests"))
     host_cuda = __import__("host_cuda")
-    hopper = target == "host-sm90"
-    on_host = host_cuda.HostCuda(host_cuda.SMALL_HOPPER if hopper else host_cuda.SMALL_AMPERE)
+    on_host = host_cuda.HostCuda(host_cuda.DEVICES[target])
     return lambda device: on_host
 
 

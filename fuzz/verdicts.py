@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum
 
-TARGETS = {"cpu": "cpu", "cuda": "cuda", "host-sm90": "cpu", "host-sm80": "cpu"}
+TARGETS = {"cpu": "cpu", "cuda": "cuda", "host-sm90": "cpu", "host-sm80": "cpu", "host-h100": "cpu"}
 """The device of each target's tensors. The host ones run emitted CUDA without a GPU."""
 
 
