@@ -188,6 +188,7 @@ def test_a_traced_program_shares_no_memory_that_eager_keeps_apart(program, devic
     "view",
     [
         lambda x: x.chunk(2, 2)[-1].unsqueeze(1),
+        lambda x: x.unfold(0, 3, 2)[1:, :, ::2],
         lambda x: x[1:].reshape(8, -1).unflatten(1, (-1, 4))[2:],
         lambda x: x[1:].reshape(x.shape[2], -1, x.shape[1]).split(2, 1)[1],
     ],

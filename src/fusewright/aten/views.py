@@ -45,12 +45,12 @@ def _is_window(view: Value, root: Value, strides: Shape) -> bool:
     while view is not root and isinstance(view.node.op, ops.View):
         chain.append((view.node, view.node.op))
         (view,) = view.node.operands
+    # Two reshapes may be merged, and symbolic sizes may then be spelt too differently.
+    reshapes = [node for node, op in chain if isinstance(op, ops.Reshape)]
+    if view is not root or (len(reshapes) > 1 and any(node.symbols for node in reshapes)):
+        return False
     for node, op in reversed(chain):
-        # Two reshapes will be merged, and symbolic sizes may then be spelt too differently.
-        is_merged = isinstance(op, ops.Reshape) and isinstance(
-            node.operands[0].node.op, ops.Reshape
-        )
-        if (is_merged and node.symbols) or (window := op.window(node, strides)) is None:
+        if (window := op.window(node, strides)) is None:
             return False
         strides, _ = window
-    return view is root
+    return True
