@@ -100,10 +100,11 @@ def in_shared_memory(
         return None
     most = _staged_threads(size, rows * cluster, device) // across
     step = max(WARP // across, 1)
+    unrolls = (1, 2, 3) if size <= STAGED_BYTES else (1, 2, 3, 4)  # Fewer blocks then read at once.
     options = [
         Along(threads, unroll, cluster, trips=ceil(share, threads * unroll))
         for threads in range(most, most * 5 // 8, -step)
-        for unroll in (1, 2, 3)
+        for unroll in unrolls
     ]
     along = min(options, key=lambda x: x.chunk * (x.trips or 1) * (1 + LOOP_COST / x.unroll))
     fits = (
