@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from fusewright import nvfuser
 from fusewright.errors import InputError
-from fusewright.nvfuser.translation.inputs import forced_device
+from fusewright.nvfuser.arguments import forced_device
 
 
 def run_script(

@@ -26,7 +26,7 @@ from fusewright.frontend.examples import example_calls
 from fusewright.frontend.program import Program, bundle_of, load, subject_of
 from fusewright.frontend.trace import trace
 from fusewright.nvfuser import FusionDefinition
-from fusewright.nvfuser.translation.inputs import plain_arguments
+from fusewright.nvfuser.arguments import plain_arguments
 from fusewright.passes.overrides import override
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from fusewright import torch_private
 from fusewright.errors import FusewrightError, InputError
 from fusewright.nvfuser import declarations, ops, profiler, schedule, validation
+from fusewright.nvfuser.arguments import Device
 from fusewright.nvfuser.cache import FusionCache
 from fusewright.nvfuser.datatypes import FROM_TORCH, Number
 from fusewright.nvfuser.enums import CommunicatorBackend, DataType
@@ -26,7 +27,6 @@ from fusewright.nvfuser.record.tensor_view import TensorView
 from fusewright.nvfuser.repro import repro_script
 from fusewright.nvfuser.schedule.parameters import HeuristicParams
 from fusewright.nvfuser.signatures import checked, incompatible
-from fusewright.nvfuser.translation.inputs import Device
 from fusewright.passes.overrides import HANDLERS
 
 if TYPE_CHECKING:

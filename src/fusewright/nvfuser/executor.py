@@ -10,11 +10,11 @@ from torch import Tensor
 
 from fusewright.errors import InputError
 from fusewright.nvfuser import profiler
+from fusewright.nvfuser.arguments import Device, choose_device, flattened, plain_arguments
 from fusewright.nvfuser.options import check_options
 from fusewright.nvfuser.record.fusion import Fusion
 from fusewright.nvfuser.schedule.classify import is_segment
 from fusewright.nvfuser.translation import specialize
-from fusewright.nvfuser.translation.inputs import Device, choose_device, flattened, plain_arguments
 from fusewright.nvfuser.variants import Attempt, Variant
 from fusewright.passes.overrides import HANDLERS
 from fusewright.runtime.descriptions import KernelDescription

@@ -9,6 +9,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from fusewright.errors import FusewrightError
+from fusewright.nvfuser.arguments import Device
 from fusewright.nvfuser.cache import FusionCache
 from fusewright.nvfuser.executor import FusionExecutorCache
 from fusewright.nvfuser.manual import ManualExecutor
@@ -17,7 +18,6 @@ from fusewright.nvfuser.profiler import FusionProfile, PythonProfiler
 from fusewright.nvfuser.record.fusion import Fusion
 from fusewright.nvfuser.record.guard import FusionGuard
 from fusewright.nvfuser.repro import repro_script
-from fusewright.nvfuser.translation.inputs import Device
 
 
 class LegacyMethods:

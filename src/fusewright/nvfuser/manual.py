@@ -19,6 +19,7 @@ from fusewright.kernel.loops import LoopFunction
 from fusewright.kernel.schedule import Schedule
 from fusewright.kernel.sizes import SizeClass
 from fusewright.native.backend import Backend
+from fusewright.nvfuser.arguments import Device
 from fusewright.nvfuser.datatypes import TORCH_DTYPES, as_category
 from fusewright.nvfuser.enums import MemoryType, SchedulerType
 from fusewright.nvfuser.executor import FusionExecutorCache
@@ -29,7 +30,6 @@ from fusewright.nvfuser.schedule.anchors import Anchor, Anchoring
 from fusewright.nvfuser.schedule.following import ConflictError, follow, without_anchors
 from fusewright.nvfuser.schedule.parameters import CompileParams, HeuristicParams, LaunchParams
 from fusewright.nvfuser.translation import specialize
-from fusewright.nvfuser.translation.inputs import Device
 from fusewright.nvfuser.variants import Variant
 from fusewright.runtime.backends import backend_for
 from fusewright.runtime.driver import compile_graph

@@ -9,12 +9,12 @@ import torch
 
 from fusewright.errors import InputError
 from fusewright.frontend.program import Program
+from fusewright.nvfuser.arguments import Device, choose_device
 from fusewright.nvfuser.datatypes import TORCH_DTYPES, as_category
 from fusewright.nvfuser.record.fusion import Fusion
 from fusewright.nvfuser.record.statements import Operand
 from fusewright.nvfuser.record.tensor_view import TensorView
 from fusewright.nvfuser.translation import translate
-from fusewright.nvfuser.translation.inputs import Device, choose_device
 
 _TYPICAL_SIZE = 8
 

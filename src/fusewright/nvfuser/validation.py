@@ -15,13 +15,13 @@ from fusewright.debug.oracle import Oracle
 from fusewright.errors import FusewrightError
 from fusewright.ir.dtypes import FLOATS
 from fusewright.ir.symbolic import hint, product
+from fusewright.nvfuser.arguments import Device, choose_device, plain_arguments
 from fusewright.nvfuser.datatypes import FLOAT8, TORCH_DTYPES, Category, real_type
 from fusewright.nvfuser.enums import DataType
 from fusewright.nvfuser.record.fusion import Fusion
 from fusewright.nvfuser.record.statements import Expr, Val
 from fusewright.nvfuser.record.tensor_view import TensorView
 from fusewright.nvfuser.translation import specialize
-from fusewright.nvfuser.translation.inputs import Device, choose_device, plain_arguments
 from fusewright.ops import run_reference
 from fusewright.ops.boundary import with_strides
 

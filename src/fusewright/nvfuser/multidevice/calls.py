@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from fusewright.ir.graph import Node, Value
-from fusewright.nvfuser.translation import attention, library, parts
+from fusewright.nvfuser.translation import attention_library, parts, products_library
 from fusewright.ops.factors import CALL_FACTORS, Factors, Labels, labels
 
 
@@ -45,8 +45,8 @@ def _grouped_mm(node: Node) -> Factors:
 CALL_FACTORS.update(
     {
         parts.view_as: _view_as,
-        attention.attention: _attention,
-        attention.attention_backward: _attention,
-        library.grouped_mm: _grouped_mm,
+        attention_library.attention: _attention,
+        attention_library.attention_backward: _attention,
+        products_library.grouped_mm: _grouped_mm,
     }
 )

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from fusewright.errors import InputError, ShardingError
+from fusewright.nvfuser.arguments import flattened
 from fusewright.nvfuser.multidevice.annotations import UnevenError, mesh_of, sharding_of
 from fusewright.nvfuser.multidevice.executor import DTensorCall, ShardedExecutor
 from fusewright.nvfuser.multidevice.sizes import WholeSizes
 from fusewright.nvfuser.record.tensor_view import TensorView
-from fusewright.nvfuser.translation.inputs import flattened
 from fusewright.passes.sharding import Sharding
 
 if TYPE_CHECKING:

@@ -13,13 +13,13 @@ from torch import Tensor
 from fusewright.errors import InputError, ScheduleError
 from fusewright.ir.graph import Graph
 from fusewright.nvfuser import profiler
+from fusewright.nvfuser.arguments import Device, flattened, plain_arguments
 from fusewright.nvfuser.executor import FusionExecutorCache
 from fusewright.nvfuser.multidevice import results
 from fusewright.nvfuser.multidevice.translation import declared_strides, translate_whole
 from fusewright.nvfuser.record.fusion import Fusion
 from fusewright.nvfuser.record.meshes import is_distributed
 from fusewright.nvfuser.record.tensor_view import TensorView
-from fusewright.nvfuser.translation.inputs import Device, flattened, plain_arguments
 from fusewright.nvfuser.variants import Variant
 from fusewright.ops.boundary import with_strides
 from fusewright.passes.sharding import Mesh, Sharded, Sharding, partition

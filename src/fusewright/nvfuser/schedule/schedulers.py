@@ -17,6 +17,7 @@ from fusewright.kernel.placement import Call, place
 from fusewright.kernel.segmenter import segment
 from fusewright.kernel.sizes import SizeClass
 from fusewright.kernel.specialize import specialize as specialize_part
+from fusewright.nvfuser.arguments import choose_device, plain_arguments
 from fusewright.nvfuser.enums import SchedulerType
 from fusewright.nvfuser.record.domains import illegal
 from fusewright.nvfuser.record.fusion import Fusion
@@ -26,7 +27,6 @@ from fusewright.nvfuser.schedule.heuristics import parameters_of
 from fusewright.nvfuser.schedule.parameters import HeuristicParams
 from fusewright.nvfuser.signatures import incompatible
 from fusewright.nvfuser.translation import specialize
-from fusewright.nvfuser.translation.inputs import choose_device, plain_arguments
 from fusewright.nvfuser.unsupported import unsupported
 from fusewright.passes.pipeline import optimize
 from fusewright.runtime.backends import backend_for

@@ -15,6 +15,7 @@ from fusewright.errors import InputError
 from fusewright.ir.graph import HOST, Graph, TensorType, located
 from fusewright.ir.rewrite import rewrite
 from fusewright.ir.symbolic import Symbol
+from fusewright.nvfuser.arguments import Device, choose_device, plain_arguments
 from fusewright.nvfuser.datatypes import Number
 from fusewright.nvfuser.record.fusion import Fusion
 from fusewright.nvfuser.record.statements import Expr, Scalar, Val, values_in
@@ -28,7 +29,7 @@ from fusewright.nvfuser.translation import (  # noqa: F401  (Importing them fill
     reductions,
     shapes,
 )
-from fusewright.nvfuser.translation.inputs import Device, add_inputs, choose_device, plain_arguments
+from fusewright.nvfuser.translation.inputs import add_inputs
 from fusewright.nvfuser.translation.outputs import add_outputs, memory_order
 from fusewright.nvfuser.translation.parts import Parts, call
 from fusewright.nvfuser.translation.sizes import Condition, Sizes

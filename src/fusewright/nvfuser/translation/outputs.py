@@ -5,13 +5,13 @@ from __future__ import annotations
 from fusewright.errors import InputError
 from fusewright.ir.graph import Mutation, Value
 from fusewright.ir.layout import Shape, dense_strides
+from fusewright.nvfuser.arguments import is_cpu_scalar
 from fusewright.nvfuser.datatypes import FLOAT4
 from fusewright.nvfuser.record.axis_maps import source_dims
 from fusewright.nvfuser.record.domains import Kind
 from fusewright.nvfuser.record.statements import Expr
 from fusewright.nvfuser.record.tensor_view import TensorView, outermost_first
 from fusewright.nvfuser.translation import minifloats
-from fusewright.nvfuser.translation.inputs import is_cpu_scalar
 from fusewright.nvfuser.translation.parts import is_native, join
 from fusewright.nvfuser.translation.translator import Translator
 

@@ -14,7 +14,7 @@ from fusewright.ir.symbolic import Int, ceil_divide, product
 from fusewright.nvfuser.datatypes import FLOAT8, TORCH_DTYPES
 from fusewright.nvfuser.enums import DataType
 from fusewright.nvfuser.record.tensor_view import TensorView
-from fusewright.nvfuser.translation import library
+from fusewright.nvfuser.translation import products_library
 from fusewright.nvfuser.translation.parts import Parts, call, convert, split
 from fusewright.nvfuser.translation.translator import Translator, resized, rule, stretch
 from fusewright.ops import elementwise as e
@@ -103,12 +103,12 @@ def _grouped_mm(
     shape = (groups, rows, columns) if mat1.ndim == mat2.ndim else (rows, columns)
     operands = [t.joined(x) for x in (mat1, mat2, offsets)]
     if not scales:
-        (plain,) = call(library.grouped_mm, operands, [operands[0].type.with_shape(shape)])
+        (plain,) = call(products_library.grouped_mm, operands, [operands[0].type.with_shape(shape)])
         return split(plain, mat1.data_type)
     for scale, matrix, last in zip(scales, (mat1, mat2), ((rows, 1), (1, columns)), strict=True):
         expected = (groups, *last) if 3 in (matrix.ndim, len(shape)) else last
         operands.append(_scale(t, scale, expected))
-    return _scaled_product(t, library.scaled_grouped_mm, operands, shape, **options)
+    return _scaled_product(t, products_library.scaled_grouped_mm, operands, shape, **options)
 
 
 def _scaled_product(
@@ -199,4 +199,4 @@ def _scaled_mm(
         t.matched([(mat2, 1), (bias, bias.ndim - 1)])
     offset = None if bias is None else t.joined(bias)
     operands = [t.joined(mat1), t.joined(mat2), first, second, offset]
-    return _scaled_product(t, library.scaled_mm, operands, (rows, columns), **options)
+    return _scaled_product(t, products_library.scaled_mm, operands, (rows, columns), **options)
