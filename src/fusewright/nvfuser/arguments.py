@@ -136,3 +136,17 @@ def choose_device(fusion: Fusion, arguments: Sequence[Any], device: Device) -> t
                 position, parameter, f"to be on device {expected}, but got a tensor on {found}"
             )
     return chosen
+
+
+def example_arguments(fusion: Fusion, open_size: int, device: torch.device) -> list[Any]:
+    """Dense tensors whose elements are not set. Each scalar and each size of -1 is `open_size`."""
+    return [_example(parameter, open_size, device) for parameter in fusion.parameters]
+
+
+def _example(parameter: Operand, open_size: int, device: torch.device) -> Tensor | Number:
+    declared = parameter.declaration if isinstance(parameter, TensorView) else None
+    if declared is None:
+        return as_category(open_size, parameter.category)
+    shape = [open_size if size == -1 else size for size in declared.shape]
+    dtype, place = TORCH_DTYPES[declared.data_type], "cpu" if declared.is_cpu else device
+    return torch.empty_strided(shape, declared.strides_for(shape), dtype=dtype, device=place)

@@ -19,12 +19,10 @@ from fusewright.kernel.loops import LoopFunction
 from fusewright.kernel.schedule import Schedule
 from fusewright.kernel.sizes import SizeClass
 from fusewright.native.backend import Backend
-from fusewright.nvfuser.arguments import Device
-from fusewright.nvfuser.datatypes import TORCH_DTYPES, as_category
+from fusewright.nvfuser.arguments import Device, example_arguments
 from fusewright.nvfuser.enums import MemoryType, SchedulerType
 from fusewright.nvfuser.executor import FusionExecutorCache
 from fusewright.nvfuser.record.fusion import Fusion
-from fusewright.nvfuser.record.tensor_view import TensorView
 from fusewright.nvfuser.schedule import heuristics
 from fusewright.nvfuser.schedule.anchors import Anchor, Anchoring
 from fusewright.nvfuser.schedule.following import ConflictError, follow, without_anchors
@@ -150,23 +148,5 @@ class KernelExecutor:
 def kernel_source(fusion: Fusion) -> str:
     """The source of the hand-scheduled kernels, for contiguous inputs of the declared sizes."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    return ManualExecutor(fusion).get_cuda_kernel(example_inputs(fusion, device), device=device)
-
-
-def example_inputs(fusion: Fusion, device: torch.device) -> list[Any]:
-    inputs: list[Any] = []
-    for parameter in fusion.parameters:
-        declared = parameter.declaration if isinstance(parameter, TensorView) else None
-        if declared is None:
-            inputs.append(as_category(_OPEN_SIZE, parameter.category))
-            continue
-        shape = [_OPEN_SIZE if size == -1 else size for size in declared.shape]
-        held = [1 if declared.contiguity_of(dim) is None else n for dim, n in enumerate(shape)]
-        tensor = torch.empty_permuted(
-            held,
-            declared.order,
-            dtype=TORCH_DTYPES[declared.data_type],
-            device="cpu" if declared.is_cpu else device,
-        )
-        inputs.append(tensor.expand(shape))
-    return inputs
+    inputs = example_arguments(fusion, _OPEN_SIZE, device)
+    return ManualExecutor(fusion).get_cuda_kernel(inputs, device=device)

@@ -16,7 +16,7 @@ from fusewright.nvfuser import profiler
 from fusewright.nvfuser.arguments import Device, flattened, plain_arguments
 from fusewright.nvfuser.executor import FusionExecutorCache
 from fusewright.nvfuser.multidevice import results
-from fusewright.nvfuser.multidevice.translation import declared_strides, translate_whole
+from fusewright.nvfuser.multidevice.translation import translate_whole
 from fusewright.nvfuser.record.fusion import Fusion
 from fusewright.nvfuser.record.meshes import is_distributed
 from fusewright.nvfuser.record.tensor_view import TensorView
@@ -166,7 +166,8 @@ class ShardedExecutor(FusionExecutorCache):
 
 
 def _as_declared(position: int, parameter: TensorView, shard: Tensor) -> Tensor:
-    strides = declared_strides(parameter, shard.shape)
+    assert parameter.declaration is not None
+    strides = parameter.declaration.strides_for(shard.shape)
     for dim, stride in enumerate(strides):
         if stride == 0 and shard.stride(dim) != 0 and shard.numel():
             raise InputError(

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from fusewright import torch_private
 from fusewright.errors import InputError
-from fusewright.ir.layout import dense_strides
 from fusewright.ir.symbolic import Int, Symbol
 from fusewright.nvfuser.multidevice import calls  # noqa: F401  (It registers its rules.)
 from fusewright.nvfuser.multidevice.annotations import (
@@ -27,7 +26,6 @@ from fusewright.nvfuser.record.tensor_view import TensorView
 from fusewright.nvfuser.translation.driver import Translation, translate_once
 from fusewright.nvfuser.translation.parts import Parts
 from fusewright.nvfuser.translation.translator import Translator
-from fusewright.ops.base import concrete
 from fusewright.passes.sharding import EVERYWHERE, Sharded, Sharding, Streamed, Uncut
 
 
@@ -68,15 +66,6 @@ def translate_whole(
         multiples, ties = sizes.wanted, {}
 
 
-def declared_strides(parameter: TensorView, shape: Sequence[int]) -> tuple[int, ...]:
-    declared = parameter.declaration
-    assert declared is not None
-    is_held = [declared.contiguity_of(dim) is not None for dim in range(len(shape))]
-    sizes = [size if held else 1 for size, held in zip(shape, is_held, strict=True)]
-    strides = zip(concrete(dense_strides(sizes, declared.order)), is_held, shape, strict=True)
-    return tuple(stride if held or size == 1 else 0 for stride, held, size in strides)
-
-
 def _stand_in(position: int, parameter: TensorView, shard: Tensor, counts: Sequence[int]) -> Tensor:
     """A tensor without memory that has the sizes of the whole."""
     assert parameter.declaration is not None
@@ -95,7 +84,7 @@ def _stand_in(position: int, parameter: TensorView, shard: Tensor, counts: Seque
             )
     shape = [size * count for size, count in zip(shard.shape, counts, strict=True)]
     fake = torch_private.fake_tensor(shard.new_empty(0))
-    return fake.new_empty_strided(shape, declared_strides(parameter, shape))
+    return fake.new_empty_strided(shape, parameter.declaration.strides_for(shape))
 
 
 class _Marking:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
+from fusewright.ir.layout import dense_strides
 from fusewright.nvfuser.datatypes import CPP_NAMES
 from fusewright.nvfuser.enums import (
     CacheOp,
@@ -31,6 +32,7 @@ from fusewright.nvfuser.record.meshes import MESH_TYPES, DeviceMesh
 from fusewright.nvfuser.record.statements import Expr, Operand, Scalar, Vector, wrap_dim
 from fusewright.nvfuser.signatures import checked
 from fusewright.nvfuser.unsupported import unsupported
+from fusewright.ops.base import concrete
 
 if TYPE_CHECKING:
     from fusewright.nvfuser.record.fusion import Fusion
@@ -54,6 +56,13 @@ class Declaration:
 
     def contiguity_of(self, dim: int) -> bool | None:
         return self.contiguity[len(self.shape) - 1 - self.stride_order[dim]]
+
+    def strides_for(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """Dense in the declared order, with 0 for an axis that is expanded."""
+        is_held = [self.contiguity_of(dim) is not None for dim in range(len(shape))]
+        sizes = [size if held else 1 for size, held in zip(shape, is_held, strict=True)]
+        strides = zip(concrete(dense_strides(sizes, self.order)), is_held, shape, strict=True)
+        return tuple(stride if held or size == 1 else 0 for stride, held, size in strides)
 
 
 def outermost_first(stride_order: Sequence[int]) -> tuple[int, ...]:
