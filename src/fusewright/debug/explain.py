@@ -11,7 +11,7 @@ from typing import Any
 
 from fusewright import ops
 from fusewright.debug.communication import CollectiveReport, collective_report, is_wait
-from fusewright.debug.page import Run, render, sources_of
+from fusewright.debug.page import Run, render, sources_of, tally
 from fusewright.export.atomic import write_text
 from fusewright.ir.graph import HOST, Node, Source
 from fusewright.ops.binding import solve
@@ -86,7 +86,7 @@ class Report:
         from rich.console import Console
 
         kernels = Counter(
-            (_tally(k.ops), f"{k.bytes_moved:,}", _places(k.locations)) for k in self.kernels
+            (tally(k.ops), f"{k.bytes_moved:,}", _places(k.locations)) for k in self.kernels
         )
         libraries = Counter((call.op,) for call in self.library_calls)
         fallbacks = Counter((c.op, c.reason, _places([c.location])) for c in self.fallbacks)
@@ -138,10 +138,6 @@ def _kernel_report(kernel: KernelDescription) -> KernelReport:
         sources_of(nodes),
         list(kernel.refusals),
     )
-
-
-def _tally(names: Iterable[str]) -> str:
-    return ", ".join(name if n == 1 else f"{n} {name}" for name, n in Counter(names).items())
 
 
 def _places(locations: Sequence[Source | None]) -> str:

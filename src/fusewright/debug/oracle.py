@@ -68,7 +68,7 @@ class Oracle:
 
     def noise(self, value: Value) -> Tensor:
         exact = as_real(self._exact[value]).double()
-        moved = [(as_real(run[value]).double() - exact).abs() for run in self._rounded]
+        moved = [(as_real(run[value]).double() - exact).abs() for run in self._rounded_runs]
         return torch.stack(moved).nan_to_num(0, torch.inf).amax(0)
 
     def run(self, arguments: Sequence[Any], *, wide: bool) -> dict[Value, Any]:
@@ -84,7 +84,7 @@ class Oracle:
         return self.run(self._wide_arguments, wide=True)
 
     @cached_property
-    def _rounded(self) -> list[dict[Value, Any]]:
+    def _rounded_runs(self) -> list[dict[Value, Any]]:
         generator = torch.Generator().manual_seed(0)
 
         def step(node: Node, op: Op, operands: list[Any]) -> Sequence[Any]:

@@ -113,12 +113,15 @@ def sources_of(nodes: Sequence[Node]) -> list[Source]:
     return list(dict.fromkeys(node.source for node in working if node.source is not None))
 
 
+def tally(names: Iterable[str]) -> str:
+    return ", ".join(name if n == 1 else f"{n} {name}" for name, n in Counter(names).items())
+
+
 def _kernel(
     number: int, kernel: KernelDescription, seconds: float, rate: float, neighbours: Iterable[str]
 ) -> str:
     share = kernel.bytes_moved / max(seconds, 1e-9) / rate
-    tally = Counter(node.op.name for node in kernel.nodes)
-    names = ", ".join(name if n == 1 else f"{n} {name}" for name, n in tally.items())
+    names = tally(node.op.name for node in kernel.nodes)
     reasons = dict.fromkeys([*kernel.refusals, *neighbours])
     refused = "".join(f"<li>{escape(reason)}</li>" for reason in reasons)
     return (

@@ -23,6 +23,29 @@ _COPY_BYTES = {"cpu": 128 << 20, "cuda": 512 << 20}
 _CYCLES_PER_STEP = 100_000
 
 
+class Stopwatch:
+    """Marks on the device's own clock."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._marks: list[Any] = []
+
+    def mark(self) -> None:
+        if self._stream is None:
+            self._marks.append(time.perf_counter())
+        else:
+            event = torch.cuda.Event(enable_timing=True)
+            self._marks.append(self._stream.record_event(event))
+
+    def laps(self) -> list[float]:
+        """The seconds from each mark to the next. The marks are then forgotten."""
+        pairs, self._marks = itertools.pairwise(self._marks), []
+        if self._stream is None:
+            return [end - start for start, end in pairs]
+        self._stream.synchronize()
+        return [start.elapsed_time(end) / 1e3 for start, end in pairs]
+
+
 def _synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
@@ -56,28 +79,19 @@ def copy_rate(device: torch.device) -> float:
 
 def step_seconds(plan: Plan, arguments: Sequence[Any]) -> list[float]:
     """The median time of each step within whole runs. The arguments are left as they are."""
-    device, marks = main_device(plan.graph), list[Any]()
-
-    def mark() -> None:
-        if device.type == "cuda":
-            marks.append(torch.cuda.Event(enable_timing=True))
-            marks[-1].record(torch.cuda.current_stream(device))
-        else:
-            marks.append(time.perf_counter())
+    device = main_device(plan.graph)
+    watch = Stopwatch(device)
+    marked = Plan(plan.recipe, plan.backends, watch.mark)
 
     def laps() -> list[float]:
         copies = spared(plan.graph, arguments)
-        marks.clear()
         if device.type == "cuda":
             # The steps queue up behind this, so that the events time the device and not the host.
             torch_private.keep_device_busy(_CYCLES_PER_STEP * (len(plan.recipe.steps) + 10))
-        mark()
+        watch.mark()
         marked.run(*copies)
-        _synchronize(device)
-        pairs = itertools.pairwise(marks)
-        return [a.elapsed_time(b) / 1e3 if device.type == "cuda" else b - a for a, b in pairs]
+        return watch.laps()
 
-    marked = Plan(plan.recipe, plan.backends, mark)
     with torch.no_grad(), same_draws():
         rounds = [laps() for _ in range(_ROUNDS + 1)][1:]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]

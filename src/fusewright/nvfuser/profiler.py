@@ -5,12 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from fusewright.debug.timing import Stopwatch
 from fusewright.errors import FusewrightError
 from fusewright.ir.graph import HOST, Value
 from fusewright.ir.symbolic import Symbol, evaluate, product
@@ -91,40 +91,20 @@ def reset_profiler() -> None:
     _latest.clear()
 
 
-class _Stopwatch:
-    """Marks on the device's own clock."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        self._marks: list[Any] = []
-
-    def mark(self) -> None:
-        if self._stream is None:
-            self._marks.append(time.perf_counter())
-        else:
-            event = torch.cuda.Event(enable_timing=True)
-            self._marks.append(self._stream.record_event(event))
-
-    def laps_ms(self) -> list[float]:
-        if self._stream is None:
-            return [(end - start) * 1e3 for start, end in pairwise(self._marks)]
-        self._stream.synchronize()
-        return [start.elapsed_time(end) for start, end in pairwise(self._marks)]
-
-
 def profiled_run(
     variant: Variant, arguments: Sequence[Any], fusion_id: int, scheduler: str | None
 ) -> list[Tensor]:
     device, steps = variant.device, variant.plan.recipe.steps
     sizes = check_arguments(variant.plan.graph, arguments)
     described = [_describe(step, sizes, scheduler) for step in steps]
-    watch = _Stopwatch(device)
+    watch = Stopwatch(device)
     attempt = variant.guarded(Plan(variant.plan.recipe, variant.plan.backends, watch.mark))
     start = time.perf_counter()
     watch.mark()
     results = attempt(*arguments)
     assert results is not None
-    host_ms, laps = (time.perf_counter() - start) * 1e3, watch.laps_ms()
+    host_ms = (time.perf_counter() - start) * 1e3
+    laps = [seconds * 1e3 for seconds in watch.laps()]
 
     profile = FusionProfile(fusion_id, host_time_ms=host_ms, cuda_evt_time_ms=sum(laps))
     for kernel, lap in zip(described, laps, strict=True):

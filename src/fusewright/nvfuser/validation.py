@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fusewright.debug.oracle import Oracle
+from fusewright.debug.stepping import spared
 from fusewright.errors import FusewrightError
 from fusewright.ir.dtypes import FLOATS
 from fusewright.ir.symbolic import hint, product
@@ -23,7 +24,6 @@ from fusewright.nvfuser.record.statements import Expr, Val
 from fusewright.nvfuser.record.tensor_view import TensorView
 from fusewright.nvfuser.translation import specialize
 from fusewright.ops import run_reference
-from fusewright.ops.boundary import with_strides
 
 _TOLERANCES = {
     DataType.Double: 1e-10,
@@ -32,7 +32,17 @@ _TOLERANCES = {
     DataType.BFloat16: 3.2e-2,  # As many of its last places as Half is allowed.
 }
 _LONGEST_FLOAT_TOLERANCE = 7e-3
-_SUMMING = ("sum", "prod", "welford", "cumsum", "cumprod", "matmul", "linear", "grouped_mm")
+_SUMMING = (
+    "sum",
+    "prod",
+    "welford",
+    "cumsum",
+    "cumprod",
+    "matmul",
+    "linear",
+    "grouped_mm",
+    "scaled_mm",
+)
 
 
 class ValidationError(FusewrightError):
@@ -48,9 +58,9 @@ class Replay:
         self._graph = specialize(fusion, arguments, chosen).graph
         self._gpus = [chosen.index] if chosen.type == "cuda" else []
         self._states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, self._gpus)]
-        self._arguments = self._with_copies(arguments)
+        self._arguments = spared(self._graph, arguments)
         with self._first_draws():
-            self.outputs: list[Tensor] = run_reference(self._graph, self._with_copies(arguments))
+            self.outputs: list[Tensor] = run_reference(self._graph, spared(self._graph, arguments))
 
     def is_rounding(self, position: int, found: Tensor) -> bool:
         """Whether `found` is about as near to the float64 result as the replay is.
@@ -64,12 +74,6 @@ class Replay:
     def _oracle(self) -> Oracle:
         with self._first_draws():
             return Oracle(self._graph, self._arguments)
-
-    def _with_copies(self, arguments: Sequence[Any]) -> list[Any]:
-        written = {mutation.target for mutation in self._graph.mutations}
-        pairs = zip(self._graph.inputs, arguments, strict=True)
-        with torch.no_grad():
-            return [with_strides(x, x.stride(), copy=True) if v in written else x for v, x in pairs]
 
     @contextmanager
     def _first_draws(self) -> Iterator[None]:
@@ -92,7 +96,7 @@ def get_val_tolerances(
         if not isinstance(step, Expr):
             continue
         count = max((terms.get(x, 1) for x in step.operands), default=1)
-        if step.name in (*_SUMMING, "scaled_mm"):
+        if step.name in _SUMMING:
             shape = tensors[step.arguments[0]][0].shape
             dims = step.keywords.get("dims", [step.keywords.get("dim", -1)])
             count *= max(hint(product(shape[dim] for dim in dims)), 1)
