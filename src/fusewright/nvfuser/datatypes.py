@@ -82,6 +82,11 @@ def widened(data_type: DataType) -> DataType:
     return DataType.Float if data_type in NARROW_FLOATS else data_type
 
 
+def decoded(data_type: DataType) -> DataType:
+    """Float for the floats of 8 and 4 bits. Unlike `widened`, it leaves 16 bits alone."""
+    return DataType.Float if data_type in MINIFLOATS else data_type
+
+
 def as_category(value: Number, kind: Category) -> Number:
     """`value` as the Python type that stands for `kind`."""
     if kind is Category.COMPLEX:

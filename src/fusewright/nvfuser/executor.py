@@ -25,6 +25,11 @@ MAX_VARIANTS = 256
 """Kept for each fusion. Only scalars that a translation pins can make this many."""
 
 
+def require_outputs(fusion: Fusion) -> None:
+    if not fusion.results:
+        raise NotImplementedError("Fusion is empty! Call fd.add_output in its definition.")
+
+
 def _nothing_yet(*_: Any) -> None:
     return None
 
@@ -35,6 +40,7 @@ class FusionExecutorCache:
 
     def __new__(cls, fusion: Fusion, *_: Any, **__: Any) -> FusionExecutorCache:
         """A fusion with meshes or streams gets the executor that follows them."""
+        # That executor is a subclass of this one, so it cannot be imported earlier.
         from fusewright.nvfuser.multidevice.executor import executor_class
 
         return object.__new__(executor_class(cls, fusion))
@@ -59,8 +65,7 @@ class FusionExecutorCache:
         _enable_options: Collection[str] = (),
         _disable_options: Collection[str] = (),
     ) -> list[Tensor]:
-        if not self._fusion.results:
-            raise NotImplementedError("Fusion is empty! Call fd.add_output in its definition.")
+        require_outputs(self._fusion)
         check_options(self._fusion, _enable_options or (), _disable_options or ())
         try:
             return self._run(inputs, device)

@@ -11,7 +11,7 @@ from torch import Tensor
 from fusewright.errors import FusewrightError
 from fusewright.nvfuser.arguments import Device
 from fusewright.nvfuser.cache import FusionCache
-from fusewright.nvfuser.executor import FusionExecutorCache
+from fusewright.nvfuser.executor import FusionExecutorCache, require_outputs
 from fusewright.nvfuser.manual import ManualExecutor
 from fusewright.nvfuser.multidevice.executor import ShardedExecutor
 from fusewright.nvfuser.profiler import FusionProfile, PythonProfiler
@@ -72,8 +72,7 @@ class LegacyMethods:
 
     def _executor_for(self, inputs: Sequence[Any], override: bool = False) -> FusionExecutorCache:
         if self._executor is None:
-            if not self.fusion.results:
-                raise NotImplementedError("Fusion is empty! Call fd.add_output in its definition.")
+            require_outputs(self.fusion)
             self._executor = self._new_executor(inputs)
         if not override or not isinstance(self._executor, ManualExecutor):
             return self._executor

@@ -16,3 +16,7 @@ def unsupported(name: str, reason: str = "") -> Callable[..., NoReturn]:
 
 def blackwell_only(name: str) -> Callable[..., NoReturn]:
     return unsupported(name, "in nvFuser it needs a Blackwell GPU")
+
+
+def matmul_scheduling(name: str) -> Callable[..., NoReturn]:
+    return unsupported(name, "products are library calls")

@@ -33,7 +33,7 @@ def mesh_of(tensor: TensorView) -> Mesh | None:
     return meshes.pop()
 
 
-def mesh_bindings(tensor: TensorView, mesh: Mesh) -> list[Binding | None]:
+def _mesh_bindings(tensor: TensorView, mesh: Mesh) -> list[Binding | None]:
     """For each axis of the mesh. Every device has all of a broadcast axis, bound or not."""
     found: list[Binding | None] = [None] * len(mesh.shape)
     for binding in bindings_of(tensor):
@@ -52,7 +52,7 @@ def mesh_bindings(tensor: TensorView, mesh: Mesh) -> list[Binding | None]:
 def shard_counts(tensor: TensorView) -> list[int]:
     """Into how many parts each axis is divided."""
     mesh = mesh_of(tensor)
-    pairs = list(zip(mesh_bindings(tensor, mesh), mesh.shape, strict=True)) if mesh else []
+    pairs = list(zip(_mesh_bindings(tensor, mesh), mesh.shape, strict=True)) if mesh else []
     return [math.prod(n for b, n in pairs if b and b.dim == dim) for dim in range(tensor.ndim)]
 
 
@@ -61,7 +61,7 @@ def sharding_of(tensor: TensorView, shape: Sequence[Int], sizes: WholeSizes) -> 
     mesh = mesh_of(tensor)
     if mesh is None:
         return Sharding(None)
-    pairs = zip(mesh_bindings(tensor, mesh), mesh.shape, strict=True)
+    pairs = zip(_mesh_bindings(tensor, mesh), mesh.shape, strict=True)
     return Sharding(mesh, tuple(b and _cut(tensor, b, shape, sizes, n) for b, n in pairs))
 
 

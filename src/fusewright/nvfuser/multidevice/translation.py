@@ -98,13 +98,8 @@ class _Marking:
         if t.expr.name != "squeeze":
             return translate()
         # A mesh axis of one rank ends with the axis that it lay on. A reshape would move it along.
-        operand = t.expr.arguments[0]
-        plain, uncut = t.parts(operand), Uncut(tuple(t.expr.keywords["dims"]))
-        t.values[operand] = tuple(map(uncut, plain))
-        try:
+        with t.reading_through(t.expr.arguments[0], Uncut(tuple(t.expr.keywords["dims"]))):
             return translate()
-        finally:
-            t.values[operand] = plain
 
     def after(self, tensor: TensorView, parts: Parts) -> Parts:
         shape = parts[0].shape

@@ -170,7 +170,7 @@ def topk(
     along = wrap_dim(dim, arg.ndim or 1)
     length = arg.axes[along].static_size if arg.ndim else 1
     if count.integer is not None:
-        require_top_count(count.integer, length)
+        _require_top_count(count.integer, length)
     axes = [sized_axis(count.integer) if d == along else solid(x) for d, x in enumerate(arg.axes)]
     values, indices = new_tensor(axes, arg.data_type), new_tensor(axes, DataType.Int)
     keywords: dict[str, Any] = {} if dim == -1 else {"dim": along}
@@ -179,7 +179,7 @@ def topk(
     return values, indices
 
 
-def require_top_count(k: int, length: int | None) -> None:
+def _require_top_count(k: int, length: int | None) -> None:
     if k < 0:
         refuse(f"Invalid resized domain extent {k}: k of topk cannot be negative")
     if length is not None and k > length:

@@ -166,6 +166,7 @@ class Fusion:
         )
 
     def print_kernel(self, compile_params: object = None) -> str:
+        # nvFuser's API has this method here, below the compiler that it needs.
         from fusewright.nvfuser.manual import kernel_source
 
         return kernel_source(self)

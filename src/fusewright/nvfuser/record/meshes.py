@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 MESH_TYPES = (ParallelType.mesh_x, ParallelType.mesh_y, ParallelType.mesh_z)
 """From the last axis of a mesh to its first."""
+DISTRIBUTED_TYPES = (*MESH_TYPES, ParallelType.stream)
 
 
 class DeviceMesh:
@@ -89,7 +90,7 @@ def bindings_of(tensor: TensorView) -> list[Binding]:
     """
     own, found = tensor.domains, []
     for loop in own.loops:
-        if loop.binding not in (*MESH_TYPES, ParallelType.stream) or loop.is_reduction():
+        if loop.binding not in DISTRIBUTED_TYPES or loop.is_reduction():
             continue
         axis, steps = loop, list[Step]()
         while axis not in own.logical:
@@ -103,5 +104,5 @@ def bindings_of(tensor: TensorView) -> list[Binding]:
 
 
 def is_distributed(tensor: TensorView) -> bool:
-    is_bound = (loop.binding in (*MESH_TYPES, ParallelType.stream) for loop in tensor.domains.loops)
+    is_bound = (loop.binding in DISTRIBUTED_TYPES for loop in tensor.domains.loops)
     return tensor.mesh is not None or any(is_bound)

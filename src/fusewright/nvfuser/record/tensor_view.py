@@ -28,7 +28,7 @@ from fusewright.nvfuser.record.domains import (
     illegal,
     sources,
 )
-from fusewright.nvfuser.record.meshes import MESH_TYPES, DeviceMesh
+from fusewright.nvfuser.record.meshes import DISTRIBUTED_TYPES, MESH_TYPES, DeviceMesh
 from fusewright.nvfuser.record.statements import Expr, Operand, Scalar, Vector, wrap_dim
 from fusewright.nvfuser.signatures import checked
 from fusewright.nvfuser.unsupported import unsupported
@@ -104,6 +104,10 @@ class TensorView(Operand):
     @property
     def ndim(self) -> int:
         return len(self.axes)
+
+    @property
+    def stage_number(self) -> int:
+        return next(n for n, stage in enumerate(self.stages) if stage is self)
 
     def is_tensor(self) -> bool:
         return True
@@ -288,8 +292,7 @@ class TensorView(Operand):
     def _new_stage(self, domains: TensorDomain, offset: int) -> TensorView:
         stage = TensorView(self.fusion, [], self.data_type)
         stage.axes, stage.domains, stage.stages = self.axes, domains, self.stages
-        place = next(n for n, other in enumerate(self.stages) if other is self)
-        self.stages.insert(place + offset, stage)
+        self.stages.insert(self.stage_number + offset, stage)
         return stage
 
     def __str__(self) -> str:
@@ -307,7 +310,7 @@ def _require_plain_copy(op_type: LoadStoreOpType) -> None:
 def _is_tiled(allocation: Sequence[IterDomain], logical: Sequence[IterDomain]) -> bool:
     """Whether the parts of a split lie apart in memory, which no strides can express."""
     axes = [axis for axis in allocation if not axis.is_reduction()]
-    if any(axis.binding in (*MESH_TYPES, ParallelType.stream) for axis in axes):
+    if any(axis.binding in DISTRIBUTED_TYPES for axis in axes):
         return False
     for step in reversed(history(axes, logical)):
         place = axes.index(step.new[0]) if step.new[0] in axes else 0

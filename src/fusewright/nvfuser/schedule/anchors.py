@@ -93,12 +93,8 @@ class Anchoring:
         operand, runs = t.expr.arguments[0], self._runs(tensor)
         if any(axis.is_reduction() for run in runs[1:] for axis in run.axes):
             return self._in_steps(t, tensor, runs)
-        plain = t.values[operand]
-        t.values[operand] = tuple(map(Anchored(runs[0]), t.parts(operand)))
-        try:
+        with t.reading_through(operand, Anchored(runs[0])):
             return translate()
-        finally:
-            t.values[operand] = plain
 
     def after(self, tensor: TensorView, parts: Parts) -> Parts:
         runs = self._runs(tensor) if self._is_wanted(tensor) else []

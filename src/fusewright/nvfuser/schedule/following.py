@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from fusewright.cuda.device import MAX_THREADS
 from fusewright.errors import ScheduleError
 from fusewright.ir import scalar
 from fusewright.ir.scalar import Load, Scalar
@@ -20,7 +21,6 @@ from fusewright.nvfuser.schedule import tree
 from fusewright.nvfuser.schedule.anchors import Anchor, is_scheduled
 from fusewright.nvfuser.schedule.tree import Node, Tree
 
-MAX_THREADS = 1024
 MAX_THREADS_Z = 64
 MAX_UNROLLED = 1024
 
@@ -138,10 +138,9 @@ def _order(schedule: Schedule, placed: Sequence[_Placed], nodes: Tree) -> None:
     # What an earlier stage of an rfactor reduces goes inside what a later one does.
     turns: dict[Axis, int] = {}
     for item, loops in zip(placed, made, strict=True):
-        turn = item.tensor.stages.index(item.tensor)
         for loop, axis in loops:
             if axis is not None and loop.is_reduction():
-                turns.setdefault(axis, turn)
+                turns.setdefault(axis, item.tensor.stage_number)
     latest = max(turns.values(), default=0)
     swept = [axis for axis in order if axis is not None and schedule.is_swept(axis)]
     nested = iter(sorted(swept, key=lambda axis: -turns.get(axis, latest)))

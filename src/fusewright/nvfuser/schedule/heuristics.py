@@ -7,13 +7,14 @@ import dataclasses
 from collections.abc import Sequence
 from functools import reduce
 
+from fusewright.cuda.device import MAX_THREADS
 from fusewright.errors import ScheduleError
 from fusewright.ir.symbolic import Axis
 from fusewright.kernel.form import Part
 from fusewright.kernel.schedule import Loop, Schedule
 from fusewright.kernel.sizes import SizeClass
 from fusewright.nvfuser.enums import SchedulerType
-from fusewright.nvfuser.schedule.following import MAX_THREADS, bind_to_grid, exact_extent
+from fusewright.nvfuser.schedule.following import bind_to_grid, exact_extent
 from fusewright.nvfuser.schedule.parameters import (
     HeuristicParams,
     LaunchParams,
@@ -23,6 +24,9 @@ from fusewright.nvfuser.schedule.parameters import (
 
 _CPU_TASK = 4096
 """Elements of a pointwise kernel in one task, where there are no threads to size a block."""
+_DEFAULT_THREADS = 128
+_TRIPS_PER_BLOCK = 32
+"""Of a reduction that is shared among blocks."""
 
 
 def parameters_of(schedule: Schedule, kind: SchedulerType) -> HeuristicParams:
@@ -77,7 +81,7 @@ def schedule_of(
     rows = [axis for axis in part.axes if axis not in schedule.swept]
     columns = [axis for axis in part.axes if axis in schedule.swept]
     launch = parameters.lparams
-    x, y = (max(count, 1) for count in (launch.bdimx if launch.bdimx > 0 else 128, launch.bdimy))
+    x, y = launch.bdimx if launch.bdimx > 0 else _DEFAULT_THREADS, max(launch.bdimy, 1)
     if x * y > MAX_THREADS:
         raise ScheduleError(f"A block of {x} x {y} threads is too large: CUDA allows {MAX_THREADS}")
     thread = Loop.THREAD if has_threads else Loop.SERIAL
@@ -98,7 +102,7 @@ def schedule_of(
             (parameters.unroll_factor_top_of_vectorization, Loop.UNROLL),
         ]
         if parameters.cross_grid_inner_reduction:
-            tile.append((32, Loop.SERIAL))
+            tile.append((_TRIPS_PER_BLOCK, Loop.SERIAL))
         _tile(schedule, columns, tile, parameters.cross_grid_inner_reduction)
         # Column sums take scratch for each trip along the row, so the trips must be few and known.
         for loop in (

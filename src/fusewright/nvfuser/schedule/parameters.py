@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fusewright.nvfuser.enums import DataType, ParallelType, SchedulerType
-from fusewright.nvfuser.unsupported import unsupported
+from fusewright.nvfuser.unsupported import matmul_scheduling
 
 
 @dataclass
@@ -96,10 +96,10 @@ class ReductionParams(HeuristicParams):
     block_dim_inner_reduction_extra: ParallelType = ParallelType.serial
 
 
-MatmulParams = unsupported("MatmulParams", "products are library calls")
-MatMulTileOptions = unsupported("MatMulTileOptions", "products are library calls")
-GemmTile = unsupported("GemmTile", "products are library calls")
-CircularBufferOptions = unsupported("CircularBufferOptions", "products are library calls")
-SupportedVectorization = unsupported("SupportedVectorization", "products are library calls")
-ClusterDims = unsupported("ClusterDims", "products are library calls")
-MmaMacroEncode = unsupported("MmaMacroEncode", "products are library calls")
+MatmulParams = matmul_scheduling("MatmulParams")
+MatMulTileOptions = matmul_scheduling("MatMulTileOptions")
+GemmTile = matmul_scheduling("GemmTile")
+CircularBufferOptions = matmul_scheduling("CircularBufferOptions")
+SupportedVectorization = matmul_scheduling("SupportedVectorization")
+ClusterDims = matmul_scheduling("ClusterDims")
+MmaMacroEncode = matmul_scheduling("MmaMacroEncode")

@@ -151,9 +151,8 @@ def bounded_transform_backward(
 
 
 def _producers(tensor: TensorView) -> list[TensorView]:
-    place = next(n for n, stage in enumerate(tensor.stages) if stage is tensor)
-    if place > 0:
-        return [tensor.stages[place - 1]]
+    if tensor.stage_number > 0:
+        return [tensor.stages[tensor.stage_number - 1]]
     exprs = (stage.producer for stage in tensor.stages if stage.producer is not None)
     return [x.stages[-1] for expr in exprs for x in expr.operands if isinstance(x, TensorView)]
 

@@ -27,7 +27,7 @@ from fusewright.nvfuser.schedule.heuristics import parameters_of
 from fusewright.nvfuser.schedule.parameters import HeuristicParams
 from fusewright.nvfuser.signatures import incompatible
 from fusewright.nvfuser.translation import specialize
-from fusewright.nvfuser.unsupported import unsupported
+from fusewright.nvfuser.unsupported import matmul_scheduling
 from fusewright.passes.pipeline import optimize
 from fusewright.runtime.backends import backend_for
 
@@ -135,4 +135,4 @@ def compute_reduction_heuristics() -> HeuristicParams:
     return compute_heuristics(SchedulerType.reduction)
 
 
-compute_matmul_heuristics = unsupported("matmul scheduling", "products are library calls")
+compute_matmul_heuristics = matmul_scheduling("matmul scheduling")

@@ -14,8 +14,7 @@ import torch
 from fusewright import ops
 from fusewright.ir.graph import Value
 from fusewright.ir.symbolic import Int
-from fusewright.nvfuser.datatypes import MINIFLOATS, widened
-from fusewright.nvfuser.enums import DataType
+from fusewright.nvfuser.datatypes import decoded, widened
 from fusewright.nvfuser.record.statements import Operand, Scalar
 from fusewright.nvfuser.record.tensor_view import TensorView
 from fusewright.nvfuser.translation import complex_functions
@@ -118,7 +117,7 @@ def _scatter(t: Translator, arg: TensorView, index: TensorView, src: Operand, di
 def _index_put_accumulate(
     t: Translator, acc: TensorView, index: TensorView, value: TensorView
 ) -> Parts:
-    working = DataType.Float if acc.data_type in MINIFLOATS else acc.data_type
+    working = decoded(acc.data_type)
     places = [*((index, d) for d in range(index.ndim)), *((acc, d) for d in range(1, acc.ndim))]
     for dim, place in enumerate(places):
         if not t.stretches((value, dim)):

@@ -11,7 +11,7 @@ import torch
 from fusewright import ops
 from fusewright.ir.graph import Value
 from fusewright.ir.symbolic import product
-from fusewright.nvfuser.datatypes import MINIFLOATS, is_complex, real_type, widened
+from fusewright.nvfuser.datatypes import decoded, is_complex, real_type, widened
 from fusewright.nvfuser.enums import DataType
 from fusewright.nvfuser.record.statements import Scalar
 from fusewright.nvfuser.record.tensor_view import TensorView
@@ -43,7 +43,7 @@ def _reduction(t: Translator, arg: TensorView, dims: Sequence[int], **_: Any) ->
     kind = cast(Kind, t.expr.name)
     if arg.data_type is DataType.Bool:
         kind = _ON_BOOLS.get(kind, kind)
-    working = DataType.Float if arg.data_type in MINIFLOATS else arg.data_type
+    working = decoded(arg.data_type)
     parts = _combined(t.parts(arg, working), kind, lambda how, x: ops.reduce(how, x, dims))
     return convert(parts, working, arg.data_type)
 
@@ -81,9 +81,7 @@ def _scan(t: Translator, arg: TensorView, dim: int, init: Scalar | None = None) 
 
 
 def _sortable(data_type: DataType) -> DataType:
-    if data_type is DataType.Bool:
-        return DataType.Int32
-    return DataType.Float if data_type in MINIFLOATS else data_type
+    return DataType.Int32 if data_type is DataType.Bool else decoded(data_type)
 
 
 @rule("topk")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import torch
@@ -98,6 +99,16 @@ class Translator:
         exact = DataType.Int if isinstance(number, Sym) else FROM_PYTHON[type(number)]
         parts = tuple(ops.full(shape, x, part_dtype(exact), self.device) for x in numbers)
         return convert(parts, exact, data_type)
+
+    @contextlib.contextmanager
+    def reading_through(self, operand: Operand, op: Callable[[Value], Value]) -> Iterator[None]:
+        """Rules see `op` of each part of `operand` in the block. Its other readers do not."""
+        plain = self.values[operand]
+        self.values[operand] = tuple(map(op, self.parts(operand)))
+        try:
+            yield
+        finally:
+            self.values[operand] = plain
 
     def shape(self, tensor: TensorView) -> Shape:
         return self.parts(tensor)[0].shape
