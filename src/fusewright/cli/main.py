@@ -60,8 +60,7 @@ def explain(
     with working(as_json) as progress:
         from fusewright.cli.targets import open_target
 
-        progress(f"opening {target}")
-        opened = open_target(target, device, inputs)
+        opened = open_target(target, device, inputs, progress)
         progress("compiling")
         with opened.in_force():
             report = fusewright.explain(opened.program, *opened.inputs, **opened.keywords)
@@ -87,8 +86,7 @@ def bisect(
         from fusewright.cli.targets import open_target
         from fusewright.export.atomic import write_text
 
-        progress(f"opening {target}")
-        found = open_target(target, device, inputs).bisect(progress, gradients=gradients)
+        found = open_target(target, device, inputs, progress).bisect(progress, gradients=gradients)
         if found is not None and repro is not None:
             write_text(repro, found.repro)
     if found is None:
@@ -121,8 +119,7 @@ def export(
         from fusewright.cli.targets import open_target
         from fusewright.export.atomic import write_text
 
-        progress(f"opening {target}")
-        opened = open_target(target, device, inputs, is_called=False)
+        opened = open_target(target, device, inputs, progress, is_called=False)
         program, text = opened.program, ""
         progress(f"exporting to {form}")
         if form is Form.SAVED and output is not None:
@@ -151,8 +148,7 @@ def bench(
     with working(as_json) as progress:
         from fusewright.cli.targets import open_target
 
-        progress(f"opening {target}")
-        opened = open_target(target, device, inputs)
+        opened = open_target(target, device, inputs, progress)
         if found := opened.bisect(progress):
             raise fusewright.DivergenceError(f"nothing was timed, because {found}")
         facts = opened.bench(progress, seconds)

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from fusewright import nvfuser
 from fusewright.errors import InputError
+from fusewright.export.saved.files import available_device
 from fusewright.nvfuser.arguments import forced_device
 
 
@@ -29,7 +30,7 @@ def run_script(
     """
     if not script.is_file():
         raise InputError(f"expected a Python script, but {script} is not a file")
-    moved = contextlib.nullcontext() if device is None else _moved_to(_parse_device(device))
+    moved = contextlib.nullcontext() if device is None else _moved_to(available_device(device))
     nvfuser.install()
     saved = sys.argv, sys.path
     sys.argv, sys.path = [str(script), *arguments], [str(script.resolve().parent), *sys.path]
@@ -38,14 +39,6 @@ def run_script(
             return runpy.run_path(str(script), run_name=run_name)
     finally:
         sys.argv, sys.path = saved
-
-
-def _parse_device(text: str) -> torch.device:
-    known = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    name = "cuda:0" if text == "cuda" else text
-    if name not in known:
-        raise InputError(f"expected one of the devices {', '.join(known)}, got {text!r}")
-    return torch.device(name)
 
 
 @contextlib.contextmanager

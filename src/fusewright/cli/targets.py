@@ -17,6 +17,7 @@ import torch
 from fusewright import ops
 from fusewright.cli.run import run_script
 from fusewright.debug.bisection import first_divergence
+from fusewright.debug.stages import Progress
 from fusewright.debug.stepping import spared
 from fusewright.debug.subject import Divergence
 from fusewright.debug.timing import call_seconds
@@ -45,16 +46,14 @@ class Target:
                 stack.enter_context(override(op, handler))
             yield
 
-    def bisect(
-        self, progress: Callable[[str], None], *, gradients: bool = False
-    ) -> Divergence | None:
+    def bisect(self, progress: Progress, *, gradients: bool = False) -> Divergence | None:
         subject = subject_of(self.program, self.inputs, self.keywords)
         with self.in_force():
             return first_divergence(
                 subject, gradients=gradients or self.gradients, progress=progress
             )
 
-    def bench(self, progress: Callable[[str], None], seconds: float) -> dict[str, Any]:
+    def bench(self, progress: Progress, seconds: float) -> dict[str, Any]:
         device, times = main_device(bundle_of(self.program).graph), {}
         with torch.no_grad(), self.in_force():
             for name, run in (("optimised", self.program), ("replay", self.program.replay)):
@@ -66,9 +65,10 @@ class Target:
 
 
 def open_target(
-    path: Path, device: str | None, data: Path | None, *, is_called: bool = True
+    path: Path, device: str | None, data: Path | None, progress: Progress, *, is_called: bool = True
 ) -> Target:
     """`data` is a safetensors file with the arguments of a saved program, by name."""
+    progress(f"opening {path}")
     if not path.is_file():
         raise InputError(f"expected a saved program or a script, but {path} is not a file")
     if path.suffix.lower() == ".py":

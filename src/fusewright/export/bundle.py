@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from fusewright import ops
-from fusewright.errors import ExportError
-from fusewright.export.numbers import with_float_arithmetic_in_tensors
 from fusewright.export.structure import Signature
 from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ir.rewrite import rewrite
@@ -35,31 +33,6 @@ class Bundle:
 def label_of(value: Value) -> str:
     assert isinstance(value.node.op, ops.Input)
     return value.node.op.label
-
-
-def lowered(
-    graph: Graph,
-    form: str,
-    is_final: Callable[[Node], bool],
-    rule: Callable[[Node], Value | Sequence[Value] | None] = lambda _: None,
-) -> Graph:
-    """Replace nodes by `rule`, or else by their decompositions, until all are final."""
-
-    def step(node: Node) -> Value | Sequence[Value] | None:
-        if is_final(node):
-            return None
-        found = None
-        if isinstance(node.op, ops.Rules):
-            found = rule(node)
-            found = node.op.decompose(node) if found is None else found
-        if found is None:
-            raise ExportError(f"cannot export {node.op.name} to {form}", at=node.source)
-        return found
-
-    graph = with_float_arithmetic_in_tensors(graph, main_device(graph))
-    while not all(map(is_final, graph.nodes)):
-        graph = rewrite(graph, step)
-    return graph
 
 
 def without_held_tensors(

@@ -8,8 +8,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from fusewright import ops
-from fusewright.export.bundle import Bundle, lowered, unique_name
-from fusewright.export.structure import Fixed, Leaf, Parameter, Tree, leaf_paths
+from fusewright.export.bundle import Bundle, unique_name
+from fusewright.export.lowering import lowered
+from fusewright.export.structure import KEYED_KINDS, Fixed, Leaf, Parameter, Tree, leaf_paths
 from fusewright.ir.fragments import symbols_of, with_sizes
 from fusewright.ir.graph import HOST, Graph, Node, Value
 from fusewright.ir.symbolic import Symbol
@@ -125,7 +126,7 @@ def _built(tree: Tree, outputs: Sequence[str]) -> str:
     if isinstance(tree, Fixed):
         return literal(tree.value)
     items = [_built(child, outputs) for child in tree.children]
-    if tree.kind in ("dict", "record"):
+    if tree.kind in KEYED_KINDS:
         pairs = zip(tree.keys, items, strict=True)
         return f"{{{', '.join(f'{_key(key)}: {item}' for key, item in pairs)}}}"
     listed = ", ".join(items)

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from fusewright import ops
 from fusewright.errors import ExportError
-from fusewright.export.bundle import Bundle, lowered, raw_bytes
+from fusewright.export.bundle import Bundle, raw_bytes
+from fusewright.export.lowering import lowered
 from fusewright.ir.fragments import with_sizes
 from fusewright.ir.graph import Graph, Node, TensorType, Value
 from fusewright.ir.symbolic import Symbol

@@ -20,6 +20,7 @@ Tree: TypeAlias = "Leaf | Fixed | Branch"
 Kind: TypeAlias = Literal["tuple", "list", "dict", "record"]
 
 MAX_NESTING = 32
+KEYED_KINDS = ("dict", "record")
 _FIXED_TYPES = (bool, int, float, complex, str, type(None), torch.dtype, torch.device, Enum)
 _TRACED_TYPES = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -121,7 +122,7 @@ def build(tree: Tree, leaves: Sequence[Any]) -> Any:
     items = [build(child, leaves) for child in tree.children]
     if tree.rebuild is not None:
         return tree.rebuild(items)
-    if tree.kind in ("dict", "record"):
+    if tree.kind in KEYED_KINDS:
         return (dict if tree.kind == "dict" else Record)(zip(tree.keys, items, strict=True))
     return tuple(items) if tree.kind == "tuple" else items
 

@@ -36,7 +36,7 @@ def save(bundle: Bundle, path: str | os.PathLike[str]) -> None:
     }
     try:
         # A file that this release could not load again is not worth writing.
-        read_document(_parse(text), torch.device("cpu"), lambda name, _: tensors[_PREFIX + name])
+        read_document(_parse(text), CPU, lambda name, _: tensors[_PREFIX + name])
     except FormatError as error:
         raise ExportError(f"the program does not fit the saved format: {error}") from None
     metadata = {PROGRAM_KEY: text, DIGEST_KEY: _digest(text, tensors)}
@@ -52,7 +52,7 @@ def load(path: str | os.PathLike[str], device: torch.device | str | None = None)
     with open(path, "rb"):  # Raises the usual errors, which name the path.
         pass
     try:
-        return _load(Path(path), None if device is None else _available(device))
+        return _load(Path(path), None if device is None else available_device(device))
     except (FormatError, safetensors.SafetensorError) as error:
         raise FormatError(f"cannot load {path}: {_explained(error)}") from None
 
@@ -83,10 +83,10 @@ def _load(path: Path, device: torch.device | None) -> Bundle:
             raise FormatError(f"the weight {name!r:.60} is missing")
         return tensors[_PREFIX + name].to(place)
 
-    return read_document(document, device or _available(default), read_weight)
+    return read_document(document, device or available_device(default), read_weight)
 
 
-def _available(device: torch.device | str) -> torch.device:
+def available_device(device: torch.device | str) -> torch.device:
     name = str(device)
     if name == "cuda" and torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())

@@ -1,5 +1,6 @@
 """What a saved program may hold. Every limit is far above what real models need."""
 
+from fusewright.export.structure import MAX_NESTING as MAX_NESTING
 from fusewright.passes.limits import MAX_NODES as MAX_NODES
 from fusewright.passes.limits import MAX_RANK as MAX_RANK
 
@@ -8,7 +9,6 @@ MAX_TEXT = 96 << 20
 """Characters of JSON. Safetensors itself stops at a header of 100 MB."""
 MAX_SYMBOLS = 4096
 MAX_NAME = 4096
-MAX_NESTING = 32
 MAX_MAGNITUDE = 1 << 56
 """Of sizes, strides and element counts, so that no 64-bit index can wrap."""
 MAX_TERMS = 1024

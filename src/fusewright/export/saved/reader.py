@@ -20,6 +20,7 @@ from fusewright.export.saved.operators import read_call, read_constant
 from fusewright.export.saved.schema import read_op
 from fusewright.export.saved.sizes import read_symbol
 from fusewright.export.structure import (
+    KEYED_KINDS,
     Branch,
     Fixed,
     Kind,
@@ -194,7 +195,7 @@ class _Reader:
         kind = fields.choice(entry["kind"], _KINDS)
         children = tuple(self._tree(x, leaves, depth + 1) for x in fields.items(entry["items"]))
         keys = tuple(read_constant(x, self._reading) for x in fields.items(entry.get("keys", [])))
-        if len(set(keys)) != len(keys) or len(keys) != len(children) * (kind in ("dict", "record")):
+        if len(set(keys)) != len(keys) or len(keys) != len(children) * (kind in KEYED_KINDS):
             raise FormatError("a mapping has a distinct key for each item, and a sequence has none")
         return Branch(kind, children, keys)
 

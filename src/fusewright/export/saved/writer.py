@@ -6,14 +6,15 @@ import dataclasses
 from typing import Any
 
 from fusewright import ops
-from fusewright.export.bundle import Bundle, label_of, lowered, main_device
+from fusewright.export.bundle import Bundle, label_of, main_device
+from fusewright.export.lowering import lowered
 from fusewright.export.saved.context import Writing
 from fusewright.export.saved.guards import is_guard
 from fusewright.export.saved.limits import VERSION
 from fusewright.export.saved.operators import is_allowed, write_call, write_constant
 from fusewright.export.saved.schema import has_op, write_op
 from fusewright.export.saved.sizes import write_symbol
-from fusewright.export.structure import Fixed, Leaf, Tree
+from fusewright.export.structure import KEYED_KINDS, Fixed, Leaf, Tree
 from fusewright.ir.fragments import symbols_of
 from fusewright.ir.graph import Node, Source, Value
 
@@ -85,6 +86,6 @@ def _write_tree(tree: Tree, writing: Writing) -> Any:
     if isinstance(tree, Fixed):
         return {"constant": write_constant(tree.value, writing)}
     entry = {"kind": tree.kind, "items": [_write_tree(child, writing) for child in tree.children]}
-    if tree.kind in ("dict", "record"):
+    if tree.kind in KEYED_KINDS:
         entry["keys"] = [write_constant(key, writing) for key in tree.keys]
     return entry
