@@ -67,18 +67,15 @@ def combine(x: Array, row_id_map: Array, probs: Array | None, pad_offsets: Array
 
 @jax.custom_vjp
 def sort_chunks(x: Array, sizes: Array, order: Array) -> tuple[Array, Array]:
-    def local(_: int, x: Array, sizes: Array, order: Array) -> list[Array]:
-        return call(graphs.sort_chunks, x, sizes[: len(order)], order, problem=chunks.BAD_CHUNKS)
-
-    def checked(shards: int, x: Array, sizes: Array, order: Array) -> list[Array]:
+    def local(shards: int, x: Array, sizes: Array, order: Array) -> list[Array]:
         if len(sizes) != len(order) and (shards > 1 or most_automatic_shards(x) == 1):
             raise ValueError(
                 f"split_sizes: expected {len(order)} sizes for each shard, got {len(sizes)}"
             )
-        return local(shards, x, sizes, order)
+        return call(graphs.sort_chunks, x, sizes[: len(order)], order, problem=chunks.BAD_CHUNKS)
 
     is_split = True, len(sizes) != len(order), False
-    destinations, out = automatic_shards(checked, (x, sizes, order), is_split)
+    destinations, out = automatic_shards(local, (x, sizes, order), is_split)
     return out, destinations
 
 

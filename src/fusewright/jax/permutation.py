@@ -15,7 +15,7 @@ from fusewright.jax import differentiable
 from fusewright.jax.calls import call
 from fusewright.jax.differentiable import Dispatched
 from fusewright.jax.sharding import automatic_shards, explicit_shards, share
-from fusewright.moe.checks import require_positive
+from fusewright.moe.checks import require_mask_map, require_positive, require_shape
 from fusewright.moe.graphs import routes
 
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
@@ -89,9 +89,8 @@ def token_combine(
     """Each token's sum of its rows, each times its entry of `merging_probs` if that is given."""
     _require("inp", inp, ["rows", "hidden"], _FLOATS)
     _require("row_id_map", row_id_map, ["tokens", "2 * experts + 1"], _INDICES)
-    (tokens, columns), experts = row_id_map.shape, differentiable.experts_of(row_id_map)
-    if columns % 2 == 0 or columns < 3:
-        raise ValueError(f"row_id_map: expected 2 * experts + 1 columns, got {columns}")
+    require_mask_map(row_id_map.shape)
+    tokens, experts = len(row_id_map), differentiable.experts_of(row_id_map)
     if merging_probs is not None:
         merging_probs = _by_token(merging_probs)
         _require("merging_probs", merging_probs, [tokens, experts], _FLOATS)
@@ -137,11 +136,7 @@ def _by_token(x: Array) -> Array:
 
 
 def _require(name: str, x: Array, shape: Sequence[int | str], accepted: Sequence[str]) -> Array:
-    """A size that is given as a word may be anything."""
     if x.dtype.name not in accepted:
         raise TypeError(f"{name}: expected one of {', '.join(accepted)}, got {x.dtype.name}")
-    pairs = zip(shape, x.shape, strict=False)
-    if x.ndim != len(shape) or any(not isinstance(a, str) and a != b for a, b in pairs):
-        expected = ", ".join(map(str, shape))
-        raise ValueError(f"{name}: expected the shape [{expected}], got {list(x.shape)}")
+    require_shape(name, x.shape, shape)
     return x

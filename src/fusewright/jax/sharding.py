@@ -57,9 +57,8 @@ def automatic_shards(
     is_split: Sequence[bool],
     *,
     map_operand: int | None = None,
-    map_result: int = 0,
 ) -> list[jax.Array]:
-    """`local` gives a list. Tokens are split as the map is, be it an operand or a result.
+    """`local` gives a list. Tokens are split as the map is: an operand, or else the first result.
 
     A map counts rows within its shard, so whoever makes it and whoever reads it must agree.
     """
@@ -81,9 +80,7 @@ def automatic_shards(
 
     def partition(mesh: Any, operand_types: Any, result_types: Any) -> tuple[Any, ...]:
         leader = (
-            result_types[map_result]
-            if map_operand is None
-            else operand_types[present.index(map_operand)]
+            result_types[0] if map_operand is None else operand_types[present.index(map_operand)]
         )
         axes = _token_axes(leader.sharding)
         split, whole = (NamedSharding(mesh, PartitionSpec(x)) for x in (axes or None, None))

@@ -13,7 +13,6 @@ from fusewright.ir import dtypes
 FLOATS = tuple(dtypes.FLOATS)
 INDICES = (torch.int32, torch.int64)
 MASKS = tuple(dtypes.KERNEL_DTYPES)
-FLOAT8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
 MOST_ROWS = torch.iinfo(torch.int32).max
 
 
@@ -24,18 +23,27 @@ def require(
     accepted: Collection[torch.dtype],
     device: torch.device | None = None,
 ) -> None:
-    """A size that is given as a word may be anything."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name}: expected a tensor, got {type(tensor).__name__}")
     if tensor.dtype not in accepted:
         expected = ", ".join(sorted(map(dtypes.name, accepted)))
         raise TypeError(f"{name}: expected one of {expected}, got {dtypes.name(tensor.dtype)}")
-    pairs = zip(shape, tensor.shape, strict=False)
-    if tensor.ndim != len(shape) or any(not isinstance(a, str) and a != b for a, b in pairs):
-        expected = ", ".join(map(str, shape))
-        raise ValueError(f"{name}: expected the shape [{expected}], got {list(tensor.shape)}")
+    require_shape(name, tensor.shape, shape)
     if device is not None and tensor.device != device:
         raise ValueError(f"{name}: expected a tensor on {device}, got one on {tensor.device}")
+
+
+def require_shape(name: str, found: Sequence[int], shape: Sequence[int | str]) -> None:
+    """A size that is given as a word may be anything."""
+    pairs = zip(shape, found, strict=False)
+    if len(found) != len(shape) or any(not isinstance(a, str) and a != b for a, b in pairs):
+        expected = ", ".join(map(str, shape))
+        raise ValueError(f"{name}: expected the shape [{expected}], got {list(found)}")
+
+
+def require_mask_map(shape: Sequence[int]) -> None:
+    if shape[1] % 2 == 0 or shape[1] < 3:
+        raise ValueError(f"row_id_map: expected 2 * experts + 1 columns, got {shape[1]}")
 
 
 def require_integer(name: str, value: object) -> None:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from fusewright.moe import operators
-from fusewright.moe.checks import FLOAT8, FLOATS, INDICES, require
+from fusewright.moe.checks import FLOATS, INDICES, require
+from fusewright.moe.float8 import FLOAT8, as_dtype_of, as_movable
 from fusewright.moe.graphs.chunks import BAD_CHUNKS
-from fusewright.moe.permutation import as_dtype_of, as_movable
 
 
 def moe_sort_chunks_by_index(inp: Tensor, split_sizes: Tensor, sorted_index: Tensor) -> Tensor:

@@ -11,15 +11,16 @@ from torch import Tensor
 
 from fusewright.moe import operators
 from fusewright.moe.checks import (
-    FLOAT8,
     FLOATS,
     INDICES,
     MASKS,
     MOST_ROWS,
     require,
     require_integer,
+    require_mask_map,
     require_positive,
 )
+from fusewright.moe.float8 import FLOAT8, as_dtype_of, as_movable
 from fusewright.moe.graphs.routes import BLOCK_SIZE
 
 
@@ -117,10 +118,9 @@ def moe_unpermute(
             raise ValueError("pad_offsets: only mask maps can be padded")
         return _unpermute_by_index(inp, row_id_map, merging_probs)
     require("row_id_map", row_id_map, ["tokens", "2 * experts + 1"], INDICES, inp.device)
-    tokens, columns = row_id_map.shape
-    if columns % 2 == 0 or columns < 3:
-        raise ValueError(f"row_id_map: expected 2 * experts + 1 columns, got {columns}")
-    experts, shape = (columns - 1) // 2, (tokens, inp.shape[1])
+    require_mask_map(row_id_map.shape)
+    tokens, experts = row_id_map.shape[0], (row_id_map.shape[1] - 1) // 2
+    shape = (tokens, inp.shape[1])
     if merging_probs is not None:
         require("merging_probs", merging_probs, [tokens, experts], FLOATS, inp.device)
     if pad_offsets is not None:
@@ -180,20 +180,6 @@ def _dispatch(
         as_movable(inp), routing_map, probs, pad_offsets, rows
     )
     return as_dtype_of(inp, out), permuted, row_id_map
-
-
-def as_movable(inp: Tensor) -> Tensor:
-    """Float8 rows as bytes, which kernels can move. Bytes have no gradient, but bfloat16 has."""
-    if inp.dtype not in FLOAT8:
-        return inp
-    is_differentiated = inp.requires_grad and torch.is_grad_enabled()
-    return inp.bfloat16() if is_differentiated else inp.view(torch.uint8)
-
-
-def as_dtype_of(inp: Tensor, moved: Tensor) -> Tensor:
-    if inp.dtype not in FLOAT8:
-        return moved
-    return moved.view(inp.dtype) if moved.dtype is torch.uint8 else moved.to(inp.dtype)
 
 
 def _permute_by_index(
