@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from frontend.checking import check, compiled, copies, normal
+from frontend.checking import check, check_gradients, compiled, copies, normal
 from torch.utils._pytree import tree_leaves
 
 import fusewright
@@ -189,6 +189,7 @@ def test_a_traced_program_shares_no_memory_that_eager_keeps_apart(program, devic
     [
         lambda x: x.chunk(2, 2)[-1].unsqueeze(1),
         lambda x: x.unfold(0, 3, 2)[1:, :, ::2],
+        lambda x: x[1:].view(x.shape[2], -1).t().t().view(x.shape[1], -1, x.shape[2])[1:],
         lambda x: x[1:].reshape(8, -1).unflatten(1, (-1, 4))[2:],
         lambda x: x[1:].reshape(x.shape[2], -1, x.shape[1]).split(2, 1)[1],
     ],
@@ -213,6 +214,68 @@ def test_reshapes_of_an_empty_result(device):
         return (x * x).permute(2, 0, 1).flatten(0, 1).half().flatten().relu()
 
     check(program, normal(0, 4, 2, device=device))
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda x, w: x.copy_(x.flip(0)),
+        lambda x, w: x.copy_(x @ w.detach()),
+        lambda x, w: x[1].add_(1),
+    ],
+)
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_view_of_an_updated_input_keeps_its_offset(update, is_saved, device):
+    def program(x, w):
+        update(x, w)
+        return x.view(x.shape[1], -1)[1:], x * w[0]
+
+    w = normal(8, 8, device=device).requires_grad_(is_saved)
+    check(program, normal(9, 8, device=device)[3:], w, dynamic=True)
+
+
+def test_a_traced_view_of_an_updated_input_looks_at_it(device):
+    def program(x):
+        return x.copy_(x.flip(0))[2:]
+
+    x = normal(9, 8, device=device)[3:]
+    assert fusewright.trace(program, x)(x).data_ptr() == x[2:].data_ptr()
+
+
+def test_a_view_of_an_expanded_input_gets_eagers_gradient(device):
+    def program(x):
+        return x.unflatten(1, (3, -1)), x * 2
+
+    check_gradients(program, normal(3, 2, device=device).expand(3, 3, 2), dynamic=True)
+
+
+def reads_by_offset_after_an_update(x):
+    x[1].add_(1)
+    return x.as_strided((2, 4), (8, 1), 300) * 2
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x: x[1:].view(torch.int32).as_strided((2, 4), (8, 1), 0) + 1,
+        lambda x: (x * 2)[:, :4].view(torch.int32).as_strided((2, 200), (256, 1)) + 1,
+        lambda x: x[1:].reshape(8, -1).unflatten(1, (-1, 4))[2:].as_strided((4, 4), (4, 1), 0) * 2,
+        reads_by_offset_after_an_update,
+    ],
+)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_as_strided_counts_in_the_memory_that_eager_has(program, dynamic, device):
+    ours, theirs = (normal(13, 8, 32, device=device)[1:] for _ in range(2))
+    actual = compiled(program, dynamic=dynamic)[0](ours)
+    torch.testing.assert_close((actual, ours), (program(theirs), theirs), rtol=0, atol=0)
+
+
+def test_arguments_that_overlap_only_in_a_later_call(device):
+    shift, _ = compiled(lambda low, high: high.copy_(low * 2))
+    shift(torch.ones(99, device=device), torch.ones(99, device=device))
+    x = torch.arange(100.0, device=device)
+    shift(x[:-1], x[1:])
+    assert x[1:].tolist() == list(range(0, 198, 2))
 
 
 def test_arguments_that_overlap(device):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -37,6 +38,16 @@ class Builder:
 
     def value_of(self, node: fx.Node) -> Any:
         return self.values[node]
+
+    @contextmanager
+    def standing_in(self, values: Mapping[fx.Node, Any]) -> Iterator[None]:
+        """These nodes have other values for a while, and then get their own back."""
+        own = {node: self.values[node] for node in values}
+        self.values.update(values)
+        try:
+            yield
+        finally:
+            self.values.update(own)
 
     def strides_of(self, node: fx.Node) -> Shape:
         return self.sizes.shape(node.meta["val"].stride())

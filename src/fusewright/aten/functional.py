@@ -14,6 +14,7 @@ from fusewright.aten.decompositions import decompositions
 from fusewright.aten.gradients import DIFFERENTIATED, REFUSAL
 from fusewright.aten.recorder import BARRIER, DETACHED, WHOLE_LINEAR, annotate_new_nodes
 from fusewright.aten.sources import name_of, source_of
+from fusewright.aten.storage import writes
 from fusewright.errors import TraceError
 from fusewright.torch_private import tracing
 from fusewright.torch_private.tracing import Fakes
@@ -28,11 +29,6 @@ _ATTENTION = {
     "aten._scaled_dot_product_flash_attention.default": None,
 }
 """Each device's own attention operators, and what they call the mask."""
-
-
-def writes(node: fx.Node) -> bool:
-    target = node.target
-    return torch_private.is_operator(target) and torch_private.writes_arguments(target)
 
 
 def functional(module: fx.GraphModule, fakes: Fakes) -> fx.GraphModule:

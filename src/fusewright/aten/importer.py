@@ -23,7 +23,7 @@ from fusewright.aten.lowerings.random import is_key_draw
 from fusewright.aten.operands import as_tensor, resized
 from fusewright.aten.sizes import Sizes
 from fusewright.aten.sources import name_of, source_of
-from fusewright.aten.views import as_view
+from fusewright.aten.views import as_view, operands_as_views
 from fusewright.errors import CompilerError, GraphError, InputError
 from fusewright.ir import dtypes
 from fusewright.ir.graph import HOST, Graph, Mutation, TensorType, Value, located
@@ -79,9 +79,13 @@ class _Importer:
         tensors = [(i, n) for i, n in enumerate(self.returned) if _is_tensor(n)]
         self.roots = {storage.root_of(node) for _, node in tensors}
         """Nodes that must have memory of their own, as they have in eager."""
+        self.copies: set[fx.Node] = set()
+        """Nodes that must keep an input's offset and gaps too, which only PyTorch's own do."""
         for node in self.nodes:
             if library.sees_storage(node) and not _updates_input(node):
-                self.roots.update(map(storage.root_of, filter(_is_tensor, node.all_input_nodes)))
+                operands = list(filter(_is_tensor, node.all_input_nodes))
+                self.roots.update(map(storage.root_of, operands))
+                self.copies.update(copy for x in operands for copy in storage.copies_of_input(x))
         saved = {
             storage.root_of(n) for i, n in tensors if saved_from is not None and i >= saved_from
         }
@@ -171,12 +175,17 @@ class _Importer:
             return self.lower(node)
         except Unsupported as refusal:
             reason = None if library.belongs_in_library(node) else str(refusal) or None
-            return call_pytorch(self.builder, node, reason)
+            sees_storage = library.sees_storage(node) or node in self.copies
+            views = operands_as_views(self.builder, node) if sees_storage else {}
+            with self.builder.standing_in(views):
+                return call_pytorch(self.builder, node, reason)
 
     def lower(self, node: fx.Node) -> Any:
         lowering = LOWERINGS.get(name_of(node))
         if lowering is None:
             raise Unsupported("the op has no lowering")
+        if node in self.copies:
+            raise Unsupported("a later op reads its result's memory by offsets")
         if any(_is_tensor(x) and x.meta["val"].is_neg() for x in node.all_input_nodes):
             raise Unsupported("an operand is negated lazily, which its memory does not show")
         example = node.meta["val"]

@@ -43,7 +43,7 @@ LIBRARY_FAMILIES: dict[str, tuple[str, ...]] = {
 
 _LIBRARY_OPS = frozenset(name for names in LIBRARY_FAMILIES.values() for name in names)
 
-_BY_OFFSET = ("as_strided_scatter", "view_as_complex")
+_BY_OFFSET = ("as_strided", "view_as_complex")
 
 CHECKED_WHILE_TRACING = frozenset(
     {

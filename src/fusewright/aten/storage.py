@@ -17,6 +17,21 @@ _UNDECLARED_VIEWS = frozenset(
     }
 )
 """These return views though their schemas do not say so."""
+_KEEPING_STORAGE = frozenset(
+    f"aten.{name}.default"
+    for name in (
+        "copy",
+        "slice_scatter",
+        "select_scatter",
+        "diagonal_scatter",
+        "as_strided_scatter",
+    )
+)
+"""These copy all of their first operand's storage, and lie in the copy where that operand lies."""
+
+
+def writes(node: fx.Node) -> bool:
+    return torch_private.is_operator(node.target) and torch_private.writes_arguments(node.target)
 
 
 def viewed(node: fx.Node) -> fx.Node | None:
@@ -37,3 +52,12 @@ def root_of(node: fx.Node) -> fx.Node:
     while (base := viewed(node)) is not None:
         node = base
     return node
+
+
+def copies_of_input(node: fx.Node) -> list[fx.Node]:
+    """The nodes through which `node` inherits the storage of an input, its offset and gaps too."""
+    copies = []
+    while name_of(root := root_of(node)) in _KEEPING_STORAGE:
+        copies.append(root)
+        node = root.all_input_nodes[0]
+    return copies if root.op == "placeholder" else []

@@ -14,6 +14,7 @@ from fusewright.aten import recomputation
 from fusewright.aten.attention import route_attention
 from fusewright.aten.decompositions import decompositions, shorten_cross_entropy
 from fusewright.frontend.compiled import Boxed, CompiledGraph, Observer
+from fusewright.frontend.input_views import viewing_inputs
 from fusewright.frontend.settings import Settings, settings_for
 from fusewright.torch_private import dynamo
 
@@ -47,20 +48,20 @@ def compile_module(
     unwrapped: list[Callable[..., Any]] = []
 
     def inference(graph: fx.GraphModule, arguments: Sequence[Any]) -> Boxed:
-        facts = dynamo.forward_facts()
+        facts = dynamo.forward_facts(len(arguments))
         compiled = CompiledGraph(graph, name, settings, observer, facts.static_inputs)
         as_given = len(arguments) == len(inputs) and all(map(_is_plain, inputs))
         if as_given and not has_modes and not facts.needs_wrapper:
             unwrapped.append(compiled.as_function())
-        return dynamo.boxed(compiled.as_boxed())
+        return dynamo.boxed(viewing_inputs(compiled.as_boxed(), facts.input_views))
 
-    def forward(graph: fx.GraphModule, _: Sequence[Any]) -> Boxed:
-        facts = dynamo.forward_facts()
+    def forward(graph: fx.GraphModule, arguments: Sequence[Any]) -> Boxed:
+        facts = dynamo.forward_facts(len(arguments))
         label = f"the forward pass of {name}"
         compiled = CompiledGraph(
             graph, label, settings, observer, facts.static_inputs, facts.returned
         )
-        return dynamo.boxed(compiled.as_boxed())
+        return dynamo.boxed(viewing_inputs(compiled.as_boxed(), facts.input_views))
 
     def backward(graph: fx.GraphModule, _: Sequence[Any]) -> Boxed:
         placeholders = graph.graph.find_nodes(op="placeholder")

@@ -40,14 +40,7 @@ def replayer_for(
     lends = returned < len(graph.outputs)
     recorder = CudaRecorder(devices.pop(), share_memory=not lends)
     limit = MAX_LENDING_RECORDINGS if lends else MAX_RECORDINGS
-    return Replayer(
-        plan.run_boxed, recorder, static_inputs | mutated_inputs(graph), returned, limit
-    )
-
-
-def mutated_inputs(graph: Graph) -> frozenset[int]:
-    targets = {mutation.target for mutation in graph.mutations}
-    return frozenset(i for i, value in enumerate(graph.inputs) if value in targets)
+    return Replayer(plan.run_boxed, recorder, static_inputs.union(graph.written), returned, limit)
 
 
 def obstacle(graph: Graph) -> str | None:
@@ -102,7 +95,7 @@ class Replayer:
 
     def _kind(self, arguments: Sequence[Any]) -> Hashable:
         # Guards fix the dtypes, and each symbolic size or stride is an integer argument.
-        numbers = [x for x in arguments if not isinstance(x, Tensor)]
+        numbers = [repr(x) for x in arguments if not isinstance(x, Tensor)]  # 0.0 equals -0.0.
         addresses = [x.data_ptr() for i in self._in_place if isinstance(x := arguments[i], Tensor)]
         layouts = (
             [(x.shape, x.stride()) for x in arguments if isinstance(x, Tensor)] if numbers else []

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fusewright import ops
-from fusewright.aten import functional
+from fusewright.aten import functional, storage
 from fusewright.aten.assumptions import with_checks
 from fusewright.aten.importer import import_graph
 from fusewright.aten.recorder import Recorder, depends_on_data, user_line
@@ -63,7 +63,7 @@ def trace(
         session = _Session(function, parameters, len(inputs))
         module = session.record([session.fakes.like(x, dynamic=dynamic) for x in leaves])
         # Whether `contiguous` or `reshape` copied decides where a later write goes.
-        writes_strided = any(map(functional.writes, module.graph.nodes)) and not all(
+        writes_strided = any(map(storage.writes, module.graph.nodes)) and not all(
             x.is_contiguous() for x in leaves
         )
         module = functional.functional(module, session.fakes)

@@ -270,6 +270,12 @@ class Graph:
         return tuple(sorted(live, key=lambda node: node.serial))
 
     @cached_property
+    def written(self) -> tuple[int, ...]:
+        """The positions of the inputs that are mutated."""
+        targets = {mutation.target for mutation in self.mutations}
+        return tuple(i for i, value in enumerate(self.inputs) if value in targets)
+
+    @cached_property
     def users(self) -> Mapping[Value, list[Node]]:
         """The distinct nodes that read each value."""
         users: dict[Value, list[Node]] = {v: [] for node in self.nodes for v in node.results}

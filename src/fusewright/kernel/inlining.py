@@ -61,9 +61,6 @@ class Inliner:
         for node in reversed(graph.nodes):
             self._needed.update(x for x in node.operands if self._needs_operand(node, x))
 
-    def needs_memory(self, value: Value) -> bool:
-        return value in self._needed
-
     def inlines(self, value: Value, in_memory: Container[Value]) -> bool:
         """Whether the result of a `Map` goes without a statement. Ask in program order."""
         if value in self._needed:

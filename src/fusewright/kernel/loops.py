@@ -82,7 +82,11 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Compute:
-    """A function of the op table; "where", "cast" or "bitcast"; or one of `INDEX_FUNCTIONS`.
+    """A function of the op table; "where", "cast" or "bitcast"; or one for indices.
+
+    Those are "index_add" and "index_mul", which wrap around; "index_shift", arithmetic and by a
+    constant; "index_div", for operands that are not negative; and "index_floor_div". Operands in
+    masked lanes are arbitrary, so no division may trap.
 
     "opaque" is a copy that hides its operand, so that what is computed from it is not merged
     with the same work done earlier.
@@ -91,16 +95,6 @@ class Compute:
     result: Register
     function: str
     operands: tuple[Operand, ...]
-
-
-INDEX_FUNCTIONS = {
-    "index_add": "a sum that does not overflow",
-    "index_mul": "a product that does not overflow",
-    "index_shift": "an arithmetic shift right by a constant",
-    "index_div": "a quotient of operands that are not negative",
-    "index_floor_div": "a quotient rounded down",
-}
-"""Operands in masked lanes are arbitrary, so no division may trap."""
 
 
 @dataclass(frozen=True)

@@ -95,7 +95,16 @@ class HostCode:
         for target, value in placement.mutations.items():
             if recipe.home(target) != recipe.home(value):
                 self.body.append(f"{self._tensor(target)}.detach().copy_({self._tensor(value)})")
-        outputs = [self._tensor(value) for value in placement.outputs]
+        # A view of an input's new contents looks at the input, wherever those were computed.
+        updated = {
+            placement.windows[write.value].buffer: recipe.home(write.target)
+            for write in placement.graph.mutations
+            if placement.mutations[write.target] is write.value
+        }
+        outputs = [
+            self._tensor(value, updated.get(placement.windows[value].buffer))
+            for value in placement.outputs
+        ]
         self.body.append(f"return [{', '.join(outputs)}]")
 
     def _uses(self, step: KernelStep | LibraryStep) -> Sequence[Buffer]:
@@ -130,8 +139,8 @@ class HostCode:
             self.body.append(f"{buffer.name} = {allocate}({layout}, {self.name(buffer.dtype)})")
         return buffer.name
 
-    def _tensor(self, value: Value) -> str:
-        window, home = self._placement.windows[value], self._recipe.home(value)
+    def _tensor(self, value: Value, home: Buffer | None = None) -> str:
+        window, home = self._placement.windows[value], home or self._recipe.home(value)
         name, owner = self._allocated(home), self._placement.allocations[home]
         if (value.shape, window.strides, window.offset) == (owner.value.shape, owner.strides, 0):
             return name

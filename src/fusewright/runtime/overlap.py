@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fusewright import torch_private
 from fusewright.errors import InputError
 from fusewright.ir.graph import HOST, Graph
 from fusewright.ops.boundary import with_strides
@@ -20,35 +21,57 @@ def ready_for_writes(graph: Graph, arguments: Sequence[Any]) -> list[Any]:
 
     Autograd is told of the writes, since it does not see kernels.
     """
-    targets = {mutation.target for mutation in graph.mutations}
-    given = list(zip(graph.inputs, arguments, strict=True))
-    written = [argument for value, argument in given if value in targets]
-    # Sorted, since an optimiser step writes too many tensors to try every pair.
-    spans = sorted(_span(x) for x in written if x.numel())
-    if any(later[0] < earlier[1] for earlier, later in itertools.pairwise(spans)):
+    written = [arguments[i] for i in graph.written]
+    if any(later[0] < earlier[1] for earlier, later in itertools.pairwise(_spans(written))):
         raise InputError("two arguments that are both written share memory")
-
-    def is_written(x: Tensor) -> bool:
-        start, end = _span(x)
-        before = bisect.bisect_left(spans, (end,))
-        return bool(x.numel() and before) and spans[before - 1][1] > start
-
     if any(
         n > 1 and step == 0 for x in written for n, step in zip(x.shape, x.stride(), strict=True)
     ):
         raise InputError("an argument that is written is expanded: its elements share memory")
     torch.autograd.graph.increment_version([x for x in written if not x.is_inference()])
-    return [
-        with_strides(x, x.stride(), copy=True)
-        if value not in targets and value.device != HOST and is_written(x)
-        else x
-        for value, x in given
-    ]
+    return _with_copies(graph, arguments)
+
+
+def apart_from_writes(graph: Graph) -> Callable[[list[Any]], None]:
+    """For a caller that tells autograd itself. The function puts copies into its list."""
+    tensors = [i for i, value in enumerate(graph.inputs) if value.device != HOST]
+    readers = sorted({*tensors} - {*graph.written})
+
+    def storages(arguments: list[Any], positions: Sequence[int]) -> Iterator[int]:
+        return map(torch_private.storage_id, map(arguments.__getitem__, positions))
+
+    def separate(arguments: list[Any]) -> None:
+        if not set(storages(arguments, graph.written)).isdisjoint(storages(arguments, readers)):
+            arguments[:] = _with_copies(graph, arguments)
+
+    return separate
 
 
 def overlap(a: Tensor, b: Tensor) -> bool:
     (a_start, a_end), (b_start, b_end) = _span(a), _span(b)
     return bool(a.numel() and b.numel()) and a_start < b_end and b_start < a_end
+
+
+def _with_copies(graph: Graph, arguments: Sequence[Any]) -> list[Any]:
+    spans, written = _spans([arguments[i] for i in graph.written]), set(graph.written)
+    reaches = list(itertools.accumulate((end for _, end in spans), max))
+
+    def is_written(x: Tensor) -> bool:
+        start, end = _span(x)
+        before = bisect.bisect_left(spans, (end,))
+        return bool(x.numel() and before) and reaches[before - 1] > start
+
+    return [
+        with_strides(x, x.stride(), copy=True)
+        if i not in written and value.device != HOST and is_written(x)
+        else x
+        for i, (value, x) in enumerate(zip(graph.inputs, arguments, strict=True))
+    ]
+
+
+def _spans(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
+    """Sorted, since an optimiser step writes too many tensors to try every pair."""
+    return sorted(_span(x) for x in tensors if x.numel())
 
 
 def _span(x: Tensor) -> tuple[int, int]:

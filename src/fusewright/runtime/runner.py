@@ -40,8 +40,7 @@ class Runner:
         self._fixed_layout = fixed_layout
         self._inspect = inspect
         self._used: set[Plan] = set()
-        targets = {mutation.target for mutation in graph.mutations}
-        self.written = [i for i, value in enumerate(graph.inputs) if value in targets]
+        self.written = graph.written
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
         if not self._used:

@@ -77,13 +77,15 @@ class ForwardFacts:
     """The parameters and buffers, whose addresses seldom change."""
     needs_wrapper: bool
     """Whether AOTAutograd has work to do around each call, besides turning modes off."""
+    input_views: Mapping[int, int]
+    """For each result that it will make again as a view of an argument, that argument."""
 
 
-def forward_facts() -> ForwardFacts:
+def forward_facts(argument_count: int) -> ForwardFacts:
     """For use inside the forward or inference compiler."""
     meta: Any = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
     if meta is None:  # The backend was called without Dynamo, so assume the least.
-        return ForwardFacts(0, frozenset(), needs_wrapper=True)
+        return ForwardFacts(0, frozenset(), needs_wrapper=True, input_views={})
     # We never overwrite a saved tensor, and PyTorch refuses `retain_graph` to those who might.
     meta.bw_donated_idxs = []
     needs_wrapper = (
@@ -95,7 +97,19 @@ def forward_facts() -> ForwardFacts:
         or meta.grad_enabled_mutation is not None
     )
     returned = meta.num_forward + len(meta.tokens)
-    return ForwardFacts(returned, frozenset(meta.static_input_indices), bool(needs_wrapper))
+    first = len(meta.tokens) + meta.num_mutated_inp_runtime_indices
+    views = {
+        position: info.base_idx + len(meta.tokens)
+        for position, info in enumerate(meta.output_info, first)
+        if info.output_type.name == "alias_of_input"
+    }
+    # A tensor subclass is several arguments and results, so these positions would be wrong.
+    is_plain = argument_count == len(meta.tokens) + len(meta.input_info) and not any(
+        hasattr(x, "flat_tensor_start_idx")
+        for x in (*meta.subclass_inp_meta, *meta.subclass_fw_graph_out_meta)
+    )
+    static = frozenset(meta.static_input_indices)
+    return ForwardFacts(returned, static, bool(needs_wrapper), views if is_plain else {})
 
 
 def is_plain_tensor(x: object) -> bool:

@@ -25,6 +25,10 @@ reinterpret: Callable[[Tensor, Sequence[int], Sequence[int], int], Tensor] = get
 )
 """A window on a tensor's memory, `offset` elements past its start, without autograd's records."""
 
+storage_id: Callable[[Tensor], int] = getattr(
+    torch._C, "_storage_id", lambda x: x.untyped_storage().data_ptr()
+)
+"""Equal for tensors that share a storage. Quicker than asking for the storage."""
 
 without_autocast: Callable[[], Any] = torch._C._DisableAutocast
 

@@ -180,6 +180,7 @@ def as_strided(
     whole, layout = call.context.value_of(root), call.context.strides_of(root)
     if (
         root.op != "call_function"
+        or storage.copies_of_input(root)
         or whole.dtype is not x.dtype
         or not is_dense(whole.shape, layout)
     ):
