@@ -14,7 +14,7 @@ from fusewright.errors import TraceError
 from fusewright.ir.graph import Graph, Node
 from fusewright.ir.rewrite import rewrite
 from fusewright.ir.symbolic import Int, Symbol, at_most, maximum, minimum, symbols
-from fusewright.ops.binding import bindings
+from fusewright.ops.binding import argument_symbols, bindings
 
 _PROBLEM = "the trace took a branch that these sizes would not"
 
@@ -25,7 +25,7 @@ class _Foreign(Exception):
 
 def with_checks(graph: Graph, conditions: Iterable[Any], sizes: Sizes) -> Graph:
     """Each check runs as soon as its symbols have values."""
-    bound = {binding.symbol for binding in bindings([value.node for value in graph.inputs])}
+    bound = set(argument_symbols(graph))
     pending = list(dict.fromkeys(check for x in conditions for check in _checks(x, sizes)))
     added: list[Node] = []
 

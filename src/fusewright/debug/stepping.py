@@ -12,7 +12,7 @@ from torch import Tensor
 from fusewright import ops, torch_private
 from fusewright.debug.oracle import same_draws
 from fusewright.ir.graph import HOST, Graph, Node, Value
-from fusewright.ir.layout import Shape
+from fusewright.ir.layout import Shape, distinct
 from fusewright.ir.scalar import Buffer, Memory
 from fusewright.ir.symbolic import Symbol, evaluate
 from fusewright.ops.boundary import with_strides
@@ -47,8 +47,8 @@ class Stepper:
 
     def write(self, value: Value, contents: Tensor) -> None:
         target = self.read(value)
-        distinct = tuple(slice(None if stride else 1) for stride in target.stride())
-        target[distinct] = contents[distinct]
+        places = distinct(target.stride())
+        target[places] = contents[places]
 
     def adopt(self, node: Node, results: Sequence[Any]) -> None:
         """Take copies of a library call's results, which a later kernel may write over."""

@@ -12,7 +12,8 @@ from torch import fx
 from fusewright import torch_private
 from fusewright.aten import recomputation
 from fusewright.aten.attention import route_attention
-from fusewright.aten.decompositions import decompositions, shorten_cross_entropy
+from fusewright.aten.cross_entropy import shorten_cross_entropy
+from fusewright.aten.decompositions import decompositions
 from fusewright.frontend.compiled import Boxed, CompiledGraph, Observer
 from fusewright.frontend.input_views import viewing_inputs
 from fusewright.frontend.settings import Settings, settings_for

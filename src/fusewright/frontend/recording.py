@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fusewright import torch_private
+from fusewright.ir.layout import distinct, span
 
 Outputs = list[Any]
 Run = Callable[[list[Any]], Outputs]
@@ -146,8 +147,7 @@ class Recording:
 
 
 def _span(x: Tensor) -> int:
-    steps = zip(x.shape, x.stride(), strict=True)
-    return 1 + sum((size - 1) * stride for size, stride in steps) if x.numel() else 0
+    return span(x.shape, x.stride()) if x.numel() else 0
 
 
 def _allocate_like(x: Tensor, address: int) -> Tensor:
@@ -156,8 +156,7 @@ def _allocate_like(x: Tensor, address: int) -> Tensor:
 
 
 def _distinct(x: Tensor) -> Tensor:
-    """`x` without the repeats of its broadcast dims, which `copy_` refuses to write."""
-    return x[tuple(slice(None if stride else 1) for stride in x.stride())] if 0 in x.stride() else x
+    return x[distinct(x.stride())] if 0 in x.stride() else x
 
 
 def _same_storage(a: Tensor, b: Tensor) -> bool:

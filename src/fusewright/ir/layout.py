@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import TypeAlias, overload
 
 from fusewright.ir.symbolic import Int, dot, hint, product, total
 
@@ -42,9 +42,18 @@ def is_dense(shape: Sequence[Int], strides: Sequence[Int]) -> bool:
     return same_strides(shape, strides, dense_strides(shape, memory_order(strides)))
 
 
+@overload
+def span(shape: Sequence[int], strides: Sequence[int]) -> int: ...
+@overload
+def span(shape: Sequence[Int], strides: Sequence[Int]) -> Int: ...
 def span(shape: Sequence[Int], strides: Sequence[Int]) -> Int:
     """The number of elements from the first to the last of a tensor that is not empty."""
     return 1 + total((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+
+
+def distinct(strides: Sequence[int]) -> tuple[slice, ...]:
+    """An index that leaves out the repeats of expanded dims, which `copy_` refuses to write."""
+    return tuple(slice(None if stride else 1) for stride in strides)
 
 
 def flatten(index: Sequence[Int], shape: Sequence[Int]) -> Int:

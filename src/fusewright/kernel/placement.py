@@ -17,7 +17,6 @@ from fusewright.ir.layout import Index, Shape
 from fusewright.ir.scalar import Buffer, Load, Memory, Scalar
 from fusewright.ir.symbolic import (
     Axis,
-    Symbol,
     hint,
     minimum,
     symbols,
@@ -25,7 +24,7 @@ from fusewright.ir.symbolic import (
 from fusewright.kernel.form import Part, stride, typical_bytes
 from fusewright.kernel.inlining import Inliner, runs_in_library
 from fusewright.kernel.lowering import Lowering, Window
-from fusewright.ops.binding import bindings
+from fusewright.ops.binding import argument_symbols
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +84,7 @@ class _Placer:
         self._names = itertools.count()
         self._claimed: set[Buffer] = set()
         self._mutated = {mutation.target for mutation in graph.mutations}
-        self._bound: set[Symbol] = {b.symbol for b in bindings([v.node for v in graph.inputs])}
+        self._bound = set(argument_symbols(graph))
         # Sizes that the arguments alone decide are checked before anything is launched.
         early = {
             node

@@ -32,6 +32,7 @@ from fusewright.ir.symbolic import (
 from fusewright.kernel.form import Part
 from fusewright.kernel.ragged import Ragged
 from fusewright.kernel.sizes import SizeClass
+from fusewright.ops.combiners import SUM
 
 
 class Loop(Enum):
@@ -295,11 +296,15 @@ class Schedule:
 
     def realign(self, table: Load, start: Int) -> None:
         """Read a table of one axis from a copy that is aligned as the run from `start` is."""
+        if self.edge is None or table.axes != self.edge.roots or table.operands != (TRUE,):
+            raise ScheduleError(f"cannot realign {table.buffer}: it is no table of a peeled axis")
         self.realigned[table] = start
         self._record(f"realign({table.buffer})")
 
     def widen(self, total: Reduce, lanes: int) -> None:
         """Accumulate a sum in float64, in at most `lanes` lanes, so that its error stays small."""
+        if total.combiner is not SUM or not total.dtype.is_floating_point:
+            raise ScheduleError(f"cannot widen a {total.combiner.name} of {total.dtype}")
         self.widened[total] = lanes
         self._record(f"widen(sum, {lanes})")
 

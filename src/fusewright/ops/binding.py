@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from fusewright.ir.graph import Node, Value
+from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ir.symbolic import Int, Symbol, coefficient, evaluate, symbols
 from fusewright.ops.base import LibraryCall
 from fusewright.ops.boundary import Input
@@ -87,3 +87,8 @@ def _measures(node: Node) -> Iterator[Measure]:
             yield Measure(value, "number", 0, number)
         yield from (Measure(value, "size", dim, size) for dim, size in enumerate(value.shape))
         yield from (Measure(value, "stride", dim, step) for dim, step in enumerate(layout))
+
+
+def argument_symbols(graph: Graph) -> list[Symbol]:
+    """The symbols that have values as soon as the graph has its arguments."""
+    return [binding.symbol for binding in bindings([value.node for value in graph.inputs])]

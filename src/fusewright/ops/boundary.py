@@ -13,7 +13,7 @@ from fusewright.errors import InputError
 from fusewright.ir import dtypes
 from fusewright.ir.dtypes import Number
 from fusewright.ir.graph import HOST, Node, Op, TensorType, Value
-from fusewright.ir.layout import Index, Shape, dense_strides, same_strides, strides_like
+from fusewright.ir.layout import Index, Shape, dense_strides, distinct, same_strides, strides_like
 from fusewright.ir.scalar import Scalar
 from fusewright.ir.symbolic import Int
 from fusewright.ops import hlo
@@ -240,8 +240,7 @@ def with_strides(x: Tensor, strides: tuple[int, ...], *, copy: bool = False) -> 
     if not copy and (x.numel() == 0 or all(n == 1 or a == b for n, a, b in placed)):
         return x if x.stride() == strides else x.as_strided(x.shape, strides)
     result = torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device)
-    distinct = tuple(slice(None if stride else 1) for stride in strides)
-    result[distinct] = x[distinct]
+    result[distinct(strides)] = x[distinct(strides)]
     return result
 
 

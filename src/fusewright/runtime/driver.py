@@ -7,12 +7,11 @@ from collections.abc import Callable, Sequence
 import torch
 
 from fusewright.ir.graph import Graph
-from fusewright.ir.symbolic import Symbol
 from fusewright.kernel.assembly import canonical_kernel, without_copies
 from fusewright.kernel.placement import Call, place
 from fusewright.kernel.segmenter import segment
 from fusewright.native.backend import Backend
-from fusewright.ops.binding import bindings
+from fusewright.ops.binding import argument_symbols
 from fusewright.passes.pipeline import optimize
 from fusewright.runtime.backends import backend_for
 from fusewright.runtime.kernels import compiling, precompile, runner_for
@@ -50,6 +49,6 @@ def compile_primitives(
 
 def _compile_for_hints(graph: Graph, steps: Sequence[KernelStep]) -> None:
     """The first call is likely to have the hinted sizes. Sizes that data decide are left out."""
-    known: set[Symbol] = {b.symbol for b in bindings([value.node for value in graph.inputs])}
+    known = set(argument_symbols(graph))
     runners = (step.runner for step in steps if known.issuperset(step.runner.kernel.symbols))
     precompile((r, tuple(size.hint for size in r.kernel.symbols)) for r in runners)

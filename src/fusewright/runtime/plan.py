@@ -17,7 +17,7 @@ from fusewright.ir.graph import HOST
 from fusewright.ir.symbolic import Symbol
 from fusewright.native.backend import Backend
 from fusewright.ops import Input
-from fusewright.ops.binding import bindings
+from fusewright.ops.binding import argument_symbols
 from fusewright.runtime.descriptions import Description, describe
 from fusewright.runtime.guards import check_arguments, number_types
 from fusewright.runtime.host import HostCode
@@ -113,7 +113,7 @@ class Plan:
                 f"{name}.stride() == {code.sizes(op.strides)}",
                 f"not {name}.is_neg()",
             ]
-        for size in (b.symbol for b in bindings([value.node for value in self.graph.inputs])):
+        for size in argument_symbols(self.graph):
             limits = zip(size.bounds, (">=", "<="), strict=True)
             tests += [f"{code.size(size)} {sign} {int(x)}" for x, sign in limits if abs(x) < 2**63]
         return " and ".join(tests) or "True"

@@ -133,9 +133,7 @@ def unbind(call: Call, x: Value, dim: int = 0) -> list[Value]:
 
 @lowers("flip")
 def flip(call: Call, x: Value, dims: Sequence[int]) -> Value:
-    flipped = {dim_of(dim, x) for dim in dims if x.rank and x.shape[dim] != 0}
-    starts = tuple(size - 1 if dim in flipped else 0 for dim, size in enumerate(x.shape))
-    return ops.Slice(starts, x.shape, tuple(-1 if d in flipped else 1 for d in range(x.rank)))(x)
+    return ops.flip(x, [dim_of(dim, x) for dim in dims if x.rank and x.shape[dim] != 0])
 
 
 @lowers("repeat")
