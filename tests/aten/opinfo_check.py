@@ -140,8 +140,21 @@ def compare(name, actual, function, tensors):
         raise
 
 
+def divides_by_zero(function, tensors):
+    """Whether integers are divided by zero: an error on the CPU, and unspecified on a GPU."""
+    if any(x.is_floating_point() for x in tensors):
+        return False
+    try:
+        function(*(x.cpu().clone() for x in tensors))
+    except Exception as error:
+        return "ZeroDivisionError" in str(error)
+    return False
+
+
 def check_call(op, args, kwargs, dynamic):
     function, tensors = as_function(op, args, kwargs)
+    if any(x.is_cuda for x in tensors) and divides_by_zero(function, tensors):
+        return False
     try:
         module = make_fx(function, tracing_mode="symbolic" if dynamic else "fake")(*tensors)
     except Exception:  # PyTorch cannot trace it, so it never reaches a backend.
