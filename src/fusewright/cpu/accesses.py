@@ -94,8 +94,9 @@ def write(place: Place, value: Term) -> None:
 
 def prefetch(place: Place) -> None:
     """Into the second-level cache. No address can make it fault, so it needs no mask."""
-    per_line = CACHE_LINE // place.dtype.itemsize
-    for start in range(0, place.lanes, per_line) if place.is_consecutive else ():
+    if not place.is_consecutive:
+        return
+    for start in range(0, place.lanes, CACHE_LINE // place.dtype.itemsize):
         pointer = replace(place, offset=place.offset + start).pointer()
         place.offset.code.statement(f"call void @llvm.prefetch(ptr {pointer}, i32 0, i32 2, i32 1)")
 

@@ -23,6 +23,7 @@ from torch import Tensor, UntypedStorage
 
 from fusewright import torch_private
 from fusewright.errors import FusewrightError
+from fusewright.ir.rounding import round_up
 from fusewright.native.backend import Allocator
 
 LARGE_BYTES = 1 << 20
@@ -118,7 +119,7 @@ class StoragePool:
         except RuntimeError:  # What is kept must never be the reason for running out.
             self.clear()
             tensor = _empty(shape, strides, dtype)
-        start = -(-tensor.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
+        start = round_up(tensor.data_ptr(), _HUGE_PAGE)
         length = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
         if length > 0 and (advise := _madvise()) is not None:
             advise(start, length, mmap.MADV_HUGEPAGE)  # A refusal only leaves the pages small.

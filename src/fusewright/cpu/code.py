@@ -19,7 +19,6 @@ from fusewright.ops import FUNCTIONS
 TermLike: TypeAlias = "Term | Number"
 
 _ELEMENTS = {torch.bool: "i1", torch.float32: "float", torch.float64: "double"}
-_SIGNED = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def type_name(dtype: torch.dtype, lanes: int = 1) -> str:
@@ -55,7 +54,7 @@ class Term:
 
     @property
     def bits(self) -> Term:
-        return self.view(_SIGNED[self.dtype.itemsize])
+        return self.view(dtypes.of_bits(self.dtype))
 
     def like(self, value: TermLike) -> Term:
         return self.code.unified([self, value])[1]

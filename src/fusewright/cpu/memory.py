@@ -13,6 +13,7 @@ from fusewright.cpu.accesses import Place
 from fusewright.cpu.code import Term
 from fusewright.cpu.registers import Registers
 from fusewright.cpu.transposes import FEWEST_COLUMNS, Tile, as_lanes, transpose
+from fusewright.ir.rounding import power_of_two
 from fusewright.ir.scalar import Buffer
 from fusewright.kernel.loops import Address, Operand, Read, Write
 
@@ -72,7 +73,7 @@ class Memory:
             return None
         lowest = 0 if step > 0 else lanes - 1
         picks = [(lane - lowest) * step for lane in range(lanes)]
-        length = 1 << max(picks).bit_length()
+        length = power_of_two(max(picks) + 1)
         own = self.place(address)
         mask = None if own.mask is None and step == -1 else _spread(own.lane_mask(), picks, length)
         place = self._place(address, registers.index(address.offset, lowest), length, mask)

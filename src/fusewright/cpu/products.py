@@ -16,6 +16,7 @@ from torch import Tensor
 from fusewright import ops, torch_private
 from fusewright.cpu.processor import Processor
 from fusewright.ir.graph import Node
+from fusewright.ir.rounding import ceil
 
 FEWEST_PRODUCTS = 1 << 23
 """Of a call that repays oneDNN's longer way in."""
@@ -45,7 +46,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, in_pieces: 
     """Weights are read afresh by every call, so one that changes is never stale."""
     columns, depth = weight.shape
     rows = x.numel() // max(depth, 1)
-    pieces = -(-depth // DEEPEST_SUM)
+    pieces = ceil(depth, DEEPEST_SUM)
     if (
         rows * columns * depth < FEWEST_PRODUCTS
         or min(rows, columns) < SHORTEST_SIDE

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from fusewright.cpu.collisions import colliding_axes
 from fusewright.cpu.processor import Processor
+from fusewright.ir.rounding import power_of_two
 from fusewright.ir.scalar import Negative, Scalar
 from fusewright.ir.symbolic import Axis, Int, ceil_divide, maximum, product
 from fusewright.kernel.form import Part
@@ -22,7 +23,7 @@ def lanes_for(part: Part, axis: Axis, processor: Processor) -> int:
     floats = [max(node.dtype.itemsize, 4) for node in moving if node.dtype.is_floating_point]
     widest = max(floats or [node.dtype.itemsize for node in moving], default=4)
     lanes = processor.vector_bytes // max(widest, 2)
-    return min(lanes, _power_of_two_above(axis.extent)) if isinstance(axis.extent, int) else lanes
+    return min(lanes, power_of_two(axis.extent)) if isinstance(axis.extent, int) else lanes
 
 
 def work_along(part: Part, axis: Axis) -> int:
@@ -107,7 +108,3 @@ def elements(loops: Sequence[Axis]) -> Int:
 def step_of(schedule: Schedule) -> int:
     """The elements in one copy of the innermost body."""
     return schedule.count(*schedule.bound(Loop.UNROLL, Loop.VECTOR))
-
-
-def _power_of_two_above(count: int) -> int:
-    return 1 << (count - 1).bit_length()

@@ -239,11 +239,12 @@ class _Emitter:
                 read = f"{self._guard(address, lane)}{target} = {self._element(address, lane)};"
                 self._line(f"{TYPES[result.dtype]} {target} = 0; {read}")
             return
-        for lane in () if words else range(0, address.lanes, address.alignment):
-            kind, target = f"Words<{width}>", f"{name}w{lane}"
-            read = f"{target} = *(const {kind}*)&{self._element(address, lane)};"
-            self._line(f"{kind} {target} = {{}}; {self._guard(address, lane)}{read}")
-            words += [f"{target}.at[{i}]" for i in range(width)]
+        else:
+            for lane in range(0, address.lanes, address.alignment):
+                kind, target = f"Words<{width}>", f"{name}w{lane}"
+                read = f"{target} = *(const {kind}*)&{self._element(address, lane)};"
+                self._line(f"{kind} {target} = {{}}; {self._guard(address, lane)}{read}")
+                words += [f"{target}.at[{i}]" for i in range(width)]
         if result.dtype in HALVES:
             self._define_pairs(result, words)
         else:

@@ -50,9 +50,8 @@ def to_bits(value: str, dtype: torch.dtype) -> str:
         return f"__float_as_uint({value})"
     if dtype is torch.float64:
         return f"(u64)__double_as_longlong({value})"
-    return {1: "(unsigned)(u8)", 2: "(unsigned)(u16)", 4: "(unsigned)", 8: "(u64)"}[
-        dtype.itemsize
-    ] + value
+    casts = {1: "(unsigned)(u8)", 2: "(unsigned)(u16)", 4: "(unsigned)", 8: "(u64)"}
+    return casts[dtype.itemsize] + value
 
 
 def from_bits(bits: str, dtype: torch.dtype) -> str:

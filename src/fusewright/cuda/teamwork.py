@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from fusewright.cuda.device import VECTOR_BYTES, WARP
+from fusewright.ir.rounding import power_of_two
 from fusewright.ir.scalar import Buffer, Combiner
 from fusewright.ir.symbolic import Int
 from fusewright.kernel import loops
@@ -69,7 +70,7 @@ class WarpCrew:
         merged = [self._butterfly(combiner, state, self._width) for combiner, state in states]
         if self._entries == 1:
             return merged
-        width = min(self._width, 1 << (self._entries - 1).bit_length())
+        width = min(self._width, power_of_two(self._entries))
         width = 1 if self._entries <= FEW_ENTRIES else width
         entries = [start + self._member % width for start in range(0, self._entries, width)]
         results = []

@@ -18,6 +18,7 @@ from torch.distributed.tensor.parallel import ParallelStyle
 from fusewright.distributed.placements import distributed, line_of
 from fusewright.errors import InputError, ShardingError
 from fusewright.ir import dtypes
+from fusewright.ir.rounding import ceil
 from fusewright.ops.collectives import Collective
 from fusewright.runtime import world
 from fusewright.runtime.collectives import ProcessTransport
@@ -110,7 +111,7 @@ def _run_experts(
     shards = {name: x.to_local() for name, x in module.named_parameters()}
     count = len(next(iter(shards.values())))
     # DTensor gives every rank but the last ones the number of rows rounded up.
-    own = indices - ranks.index(world.rank()) * -(-module.num_experts // len(ranks))
+    own = indices - ranks.index(world.rank()) * ceil(module.num_experts, len(ranks))
     # Modules differ in whether an index can mean "no expert", so each gets its own slots alone.
     token, slot = ((own >= 0) & (own < count)).nonzero().unbind(1)
     tokens, weights = _SumGradients.apply(ranks, tokens, weights)  # type: ignore[no-untyped-call]

@@ -28,6 +28,11 @@ def computation_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in HALVES else dtype
 
 
+def of_bits(dtype: torch.dtype) -> torch.dtype:
+    """The signed integer of the same width."""
+    return {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize]
+
+
 def lowest(dtype: torch.dtype) -> Number:
     if dtype in FLOATS:
         return -math.inf

@@ -11,6 +11,7 @@ import jax
 import torch
 
 from fusewright.errors import CompilerError, InputError
+from fusewright.ir.rounding import round_up
 from fusewright.ir.scalar import Buffer
 from fusewright.ir.symbolic import evaluate
 from fusewright.jax import abi
@@ -98,7 +99,7 @@ class _Program:
 
     def _reserve(self, buffer: Buffer) -> tuple[int, int]:
         offset, size = self.scratch_bytes, evaluate(buffer.size, {}) * buffer.dtype.itemsize
-        self.scratch_bytes += -(-size // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        self.scratch_bytes += round_up(size, _SCRATCH_ALIGNMENT)
         return -1, offset
 
     def _add(self, step: KernelStep, places: list[tuple[int, int]]) -> None:

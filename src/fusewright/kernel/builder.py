@@ -11,6 +11,7 @@ import torch
 
 from fusewright.ir import dtypes
 from fusewright.ir.dtypes import Number
+from fusewright.ir.rounding import round_up
 from fusewright.ir.scalar import Buffer, Fault, Memory
 from fusewright.ir.symbolic import Symbol
 from fusewright.kernel import loops
@@ -151,7 +152,7 @@ class Builder:
     def new_scratch(self, dtype: torch.dtype, size: int) -> Buffer:
         buffer = Buffer(f"scratch{len(self.scratch)}", dtype, size, Memory.SHARED)
         self._homes[buffer], self.scratch[buffer] = buffer, self._scratch_end
-        self._scratch_end += -(-size * dtype.itemsize // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+        self._scratch_end += round_up(size * dtype.itemsize, SCRATCH_ALIGNMENT)
         self.scratch_bytes = max(self.scratch_bytes, self._scratch_end)
         return buffer
 

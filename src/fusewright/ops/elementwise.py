@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusewright.ir.dtypes import BOOLS, FLOATS, INTEGERS, KERNEL_DTYPES, NUMBERS
+from fusewright.ir.dtypes import BOOLS, FLOATS, INTEGERS, KERNEL_DTYPES, NUMBERS, of_bits
 from fusewright.ir.graph import Value
 from fusewright.ops.base import Gradients
 from fusewright.ops.factories import full_like
@@ -305,7 +305,7 @@ nextafter = _math("nextafter", "chlo.next_after", lambda g, *_: g, 2)
 
 def _signbit(x: Value) -> Value:
     if x.dtype in FLOATS:
-        x = bitcast(x, torch.int64 if x.dtype is torch.float64 else torch.int32)
+        x = bitcast(x, of_bits(x.dtype))
     return lt(x, 0)
 
 
@@ -345,16 +345,18 @@ def _gelu_gradient(grad: Value, _: Value, x: Value) -> Value:
     return grad * (0.5 * (1 + erf(x * math.sqrt(0.5))) + x * density)
 
 
+# (1 + tanh(u)) / 2 is the logistic function of 2u, which costs half as much. These give 2u.
+_GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+_GELU_CUBIC = _GELU_LINEAR * 0.044715
+
+
 def _gelu_tanh_gradient(grad: Value, _: Value, x: Value) -> Value:
-    scale = 2 * math.sqrt(2 / math.pi)
-    gate = sigmoid(x * fma(x * x, scale * 0.044715, scale))
-    return grad * gate * (1 + x * (1 - gate) * fma(x * x, 3 * scale * 0.044715, scale))
+    gate = sigmoid(x * fma(x * x, _GELU_CUBIC, _GELU_LINEAR))
+    return grad * gate * (1 + x * (1 - gate) * fma(x * x, 3 * _GELU_CUBIC, _GELU_LINEAR))
 
 
 def _gelu_tanh(x: Value) -> Value:
-    # (1 + tanh(u)) / 2 is the logistic function of 2u, which costs half as much.
-    scale = -2 * math.sqrt(2 / math.pi)
-    exponent = x * fma(x * x, scale * 0.044715, scale)
+    exponent = x * fma(x * x, -_GELU_CUBIC, -_GELU_LINEAR)
     return x * approximate_reciprocal(1 + approximate_exp(exponent))
 
 

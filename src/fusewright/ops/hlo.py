@@ -26,7 +26,6 @@ _ELEMENTS = {
     torch.float32: "f32",
     torch.float64: "f64",
 }
-_SAME_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 FULL_PRECISION = "[#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]"
 """By default an accelerator may round the operands of a product to fewer bits."""
 
@@ -68,7 +67,7 @@ def constant(value: Number, result: TensorType) -> Value:
         text = f"{number:.17e}"
     else:
         width = result.dtype.itemsize
-        bits = int(torch.tensor(number, dtype=result.dtype).view(_SAME_WIDTH[width]))
+        bits = int(torch.tensor(number, dtype=result.dtype).view(dtypes.of_bits(result.dtype)))
         text = f"0x{bits % (1 << 8 * width):X}"
     return apply("constant", (), result, value=f"dense<{text}> : {type_text(result)}")
 

@@ -75,5 +75,6 @@ def _spans(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
 
 
 def _span(x: Tensor) -> tuple[int, int]:
+    """In bytes. This runs on every call, so it avoids the symbolic arithmetic of `layout.span`."""
     last = sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
     return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()

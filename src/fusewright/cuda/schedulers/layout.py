@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 from fusewright.cuda.device import WARP
+from fusewright.ir.rounding import ceil, power_of_two
 from fusewright.ir.symbolic import Axis
 from fusewright.kernel.schedule import Loop, Schedule
 
@@ -74,15 +75,6 @@ def fit_threads(
             options.append(Along(threads, ceil(vectors, threads)))
     tightest = min((option.chunk for option in options), default=0)
     return next((option for option in options if option.chunk <= 1.1 * tightest), None)
-
-
-def ceil(value: int, divisor: int) -> int:
-    return -(-value // divisor)
-
-
-def power_of_two(value: int) -> int:
-    """The smallest at or above `value`."""
-    return 1 << max(value - 1, 0).bit_length()
 
 
 def _bind_outer(schedule: Schedule, loop: Axis, factors: Sequence[tuple[int, Loop]]) -> Axis:

@@ -6,14 +6,13 @@ from fusewright.cuda.device import WARP
 from fusewright.cuda.schedulers.layout import (
     Across,
     Along,
-    ceil,
     divide_across,
     divide_along,
     fit_threads,
     merged,
-    power_of_two,
 )
 from fusewright.cuda.schedulers.vectors import choose_vectors
+from fusewright.ir.rounding import ceil, power_of_two
 from fusewright.ir.symbolic import product
 from fusewright.kernel.form import Part
 from fusewright.kernel.ragged import Ragged, ragged_slots, skipped_rows

@@ -12,12 +12,10 @@ from fusewright.cuda.device import MAX_THREADS, WARP, Device
 from fusewright.cuda.schedulers.layout import (
     Across,
     Along,
-    ceil,
     divide_across,
     divide_along,
     fit_threads,
     merged,
-    power_of_two,
 )
 from fusewright.cuda.schedulers.vectors import (
     Vectors,
@@ -25,6 +23,7 @@ from fusewright.cuda.schedulers.vectors import (
     reads_in_flight,
     realign_tables,
 )
+from fusewright.ir.rounding import ceil, power_of_two
 from fusewright.ir.scalar import Scalar
 from fusewright.ir.symbolic import product
 from fusewright.kernel import sweeps

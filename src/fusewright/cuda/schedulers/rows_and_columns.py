@@ -12,7 +12,6 @@ from fusewright.cuda.device import VECTOR_BYTES, Device
 from fusewright.cuda.schedulers.layout import (
     Across,
     Along,
-    ceil,
     divide_across,
     divide_along,
     fit_threads,
@@ -20,6 +19,7 @@ from fusewright.cuda.schedulers.layout import (
 )
 from fusewright.cuda.schedulers.rows import fewest_threads
 from fusewright.cuda.schedulers.vectors import Vectors, choose_vectors
+from fusewright.ir.rounding import ceil
 from fusewright.ir.scalar import Load, Reduce
 from fusewright.ir.symbolic import product
 from fusewright.kernel import sweeps

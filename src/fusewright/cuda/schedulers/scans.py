@@ -3,16 +3,9 @@
 from __future__ import annotations
 
 from fusewright.cuda.device import MAX_THREADS, WARP, Device
-from fusewright.cuda.schedulers.layout import (
-    Across,
-    Along,
-    ceil,
-    divide_across,
-    divide_along,
-    merged,
-    power_of_two,
-)
+from fusewright.cuda.schedulers.layout import Across, Along, divide_across, divide_along, merged
 from fusewright.cuda.schedulers.vectors import Vectors, choose_vectors, reads_in_flight
+from fusewright.ir.rounding import ceil, power_of_two
 from fusewright.ir.scalar import Scan
 from fusewright.ir.symbolic import product
 from fusewright.kernel.form import Part

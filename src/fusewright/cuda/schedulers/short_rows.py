@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from fusewright.cuda.device import VECTOR_BYTES, WARP, Device
-from fusewright.cuda.schedulers.layout import Along, ceil, divide_along, power_of_two
+from fusewright.cuda.schedulers.layout import Along, divide_along
 from fusewright.cuda.schedulers.tiles import copy_tile, tile_loops
 from fusewright.cuda.schedulers.vectors import (
     Vectors,
@@ -14,6 +14,7 @@ from fusewright.cuda.schedulers.vectors import (
     widest_lanes,
 )
 from fusewright.ir import scalar
+from fusewright.ir.rounding import ceil, power_of_two
 from fusewright.ir.scalar import TRUE, Buffer, Load, Memory, Scalar
 from fusewright.ir.symbolic import Axis, known_divisor
 from fusewright.kernel import sweeps

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from fusewright.cuda.schedulers.layout import Along, ceil, divide_along, merged
+from fusewright.cuda.schedulers.layout import Along, divide_along, merged
 from fusewright.cuda.schedulers.vectors import Vectors
+from fusewright.ir.rounding import ceil
 from fusewright.ir.symbolic import Axis, Int
 from fusewright.kernel.schedule import Loop, Schedule
 

@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fusewright.cuda.device import VECTOR_BYTES
-from fusewright.cuda.schedulers.layout import ceil, power_of_two
 from fusewright.cuda.schedulers.tiles import copy_tile, tile_loops
 from fusewright.cuda.schedulers.vectors import (
     Vectors,
@@ -18,6 +17,7 @@ from fusewright.cuda.schedulers.vectors import (
 )
 from fusewright.ir import scalar
 from fusewright.ir.layout import flatten
+from fusewright.ir.rounding import ceil, power_of_two
 from fusewright.ir.scalar import Buffer, Load, Memory, Scalar
 from fusewright.ir.symbolic import Axis, Int, known_divisor, product
 from fusewright.kernel import sweeps

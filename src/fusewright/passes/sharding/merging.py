@@ -14,7 +14,6 @@ from fusewright.ops import elementwise as ew
 from fusewright.ops.reductions import Kind
 from fusewright.passes.sharding.pieces import row
 
-_SAME_WIDTH = {torch.float32: torch.int32, torch.float64: torch.int64}
 _CARRIERS = {torch.bool: torch.uint8, torch.int16: torch.int32}
 """Neither Gloo nor NCCL reduces int16, and Gloo has no order on bool."""
 
@@ -28,7 +27,7 @@ def merged(x: Value, kind: Kind, count: int, collective: Callable[[Value], Value
         return ops.cast(collective(ops.widen(x) if count > 2 else x), x.dtype)
     # A back end's own max and min may drop a NaN, so they are given integers in the same order.
     wide = ops.widen(x)
-    integers = _SAME_WIDTH[wide.dtype]
+    integers = dtypes.of_bits(wide.dtype)
     winner = dtypes.highest(integers) if kind == "max" else dtypes.lowest(integers)
     keys = ops.where(ew.isnan(wide), winner, _reordered(ops.bitcast(wide, integers)))
     return ops.cast(ops.bitcast(_reordered(collective(keys)), wide.dtype), x.dtype)
