@@ -41,7 +41,7 @@ def assert_same_gradients(sharded, whole):
     for ours, theirs in zip(sharded.parameters(), whole.parameters(), strict=True):
         found, expected = ours.grad, theirs.grad
         if isinstance(found, DTensor):
-            assert found.placements == ours.placements
+            assert found.placements == ours.placements, (ours.shape, found.placements)
             expected = distribute_tensor(
                 expected, ours.device_mesh, ours.placements, src_data_rank=None
             )

@@ -11,7 +11,13 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
 from fusewright.distributed.fusions import Layer, LayerRunner, ShardedLinear
-from fusewright.distributed.placements import as_dtensor, distributed, line_of, redistributed
+from fusewright.distributed.placements import (
+    as_dtensor,
+    distributed,
+    line_of,
+    redistributed,
+    shard_of,
+)
 from fusewright.errors import InputError, ShardingError
 
 
@@ -76,7 +82,7 @@ class TensorParallelLinear(nn.Linear):
 
     def _local(self, rows: Tensor, is_summed: bool) -> Tensor:
         parameters: list[Tensor] = [x for x in (self.weight, self.bias) if x is not None]
-        operands = [rows, *(x.to_local() if isinstance(x, DTensor) else x for x in parameters)]
+        operands = [rows, *map(shard_of, parameters)]
         if torch.is_autocast_enabled(rows.device.type):
             narrow = torch.get_autocast_dtype(rows.device.type)
             operands = [x if x.dtype is torch.float64 else x.to(narrow) for x in operands]

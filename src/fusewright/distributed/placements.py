@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -59,6 +60,37 @@ def as_dtensor(
     return DTensor.from_local(
         local, device_mesh, placements, run_check=False, shape=torch.Size(shape), stride=strides
     )
+
+
+def shard_of(parameter: Tensor) -> Tensor:
+    """This rank's part of a parameter, whose gradient stays sharded as the parameter is."""
+    if not isinstance(parameter, DTensor):
+        return parameter
+    shard: Tensor = _ShardOf.apply(parameter)  # type: ignore[no-untyped-call]
+    return shard
+
+
+class _ShardOf(torch.autograd.Function):
+    """`to_local` gives the gradient of an uneven shard the strides of an even one.
+
+    Autograd then copies it into the parameter's strides, which PyTorch 2.11 does by gathering it.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: DTensor) -> Tensor:
+        local = x.to_local()
+        ctx.set_materialize_grads(False)
+        ctx.mesh, ctx.placements, ctx.local_strides = x.device_mesh, x.placements, local.stride()
+        ctx.whole = {"shape": x.shape, "stride": x.stride()}
+        return local.view_as(local)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> DTensor | None:
+        if grad is None:
+            return None
+        if grad.stride() != ctx.local_strides:
+            grad = grad.new_empty_strided(grad.shape, ctx.local_strides).copy_(grad)
+        return DTensor.from_local(grad, ctx.mesh, ctx.placements, run_check=False, **ctx.whole)
 
 
 def redistributed(x: DTensor, placements: Sequence[Placement]) -> DTensor:

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import ParallelStyle
 
-from fusewright.distributed.placements import distributed, line_of
+from fusewright.distributed.placements import distributed, line_of, shard_of
 from fusewright.errors import InputError, ShardingError
 from fusewright.ir import dtypes
 from fusewright.ir.rounding import ceil
@@ -108,7 +108,7 @@ def _run_experts(
             "expected tokens [T, H], and indices and weights [T, K], got "
             f"{list(tokens.shape)}, {list(indices.shape)} and {list(weights.shape)}"
         )
-    shards = {name: x.to_local() for name, x in module.named_parameters()}
+    shards = {name: shard_of(x) for name, x in module.named_parameters()}
     count = len(next(iter(shards.values())))
     # DTensor gives every rank but the last ones the number of rows rounded up.
     own = indices - ranks.index(world.rank()) * ceil(module.num_experts, len(ranks))
