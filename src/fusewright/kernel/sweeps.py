@@ -34,8 +34,10 @@ def with_two_pass_moments(part: Part, swept: frozenset[Axis]) -> Part:
         if not _is_widened(x):
             # The mean's own rounding error matters only beside a spread that fine.
             error = total(x - mean) / count
+            # Beside a wide spread `x - mean` rounds, and `error` holds only the bias of that.
+            is_wide = scalar.compare("le", mean * mean * count, squares)
             mean, squares = (
-                mean + error,
+                scalar.where(is_wide, mean, mean + error),
                 scalar.apply("maximum", squares - error * error * count, 0),
             )
         assert isinstance(node, Component)
