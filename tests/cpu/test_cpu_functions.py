@@ -6,6 +6,7 @@ import pytest
 import torch
 from cpu_harness import assert_same, runnable, vector_plan
 
+import fusewright
 from fusewright import ops
 from fusewright.ir import dtypes
 
@@ -105,3 +106,15 @@ def test_math_without_fused_multiply_add(processor):
     results = vector_plan(lambda v: [f(v) for f in functions], [x.dtype], processor)(x)
     for function, actual in zip(functions, results, strict=True):
         assert_same(actual, function.reference(x.double()).float(), [x])
+
+
+@pytest.mark.parametrize("count", [1, 19])
+def test_a_sign_taken_from_a_narrowed_float64_reaches_float16(count):
+    def fn(x, y):
+        total = y.expand(64, count).contiguous().sum(0)
+        signed = (total.tanh(), total.erf(), x.half().tanh(), y.copysign(x.half()))
+        return total.int(), *signed
+
+    x = torch.linspace(-1, 1, count, dtype=torch.float64)
+    y = x.flip(0).half() / 64
+    torch.testing.assert_close(fusewright.trace(fn, x, y)(x, y), fn(x, y))

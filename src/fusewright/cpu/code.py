@@ -69,6 +69,13 @@ class Term:
         a, b = self.code.unified([chosen, otherwise], self.lanes)
         return self.code.value(f"select {self}, {a}, {b}", a.dtype, a.lanes)
 
+    def with_sign_of(self, other: Term) -> Term:
+        """In bits. LLVM moves roundings across `llvm.copysign`, and can end with one from float64
+        to float16, for which it calls a routine that the process need not have.
+        """
+        sign = dtypes.lowest(dtypes.of_bits(self.dtype))
+        return (abs(self).bits | (other.bits & sign)).view(self.dtype)
+
     def any(self) -> Term:
         if self.lanes == 1:
             return self

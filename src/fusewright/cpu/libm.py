@@ -54,4 +54,4 @@ def _erfinv(y: Term) -> Term:
         excess = (size < 0.5).where(_external("erf", x) - size, (1 - size) - _external("erfc", x))
         step = excess * (math.sqrt(math.pi) / 2) * _external("exp", x * x)
         x = x - step / (1 + x * step)
-    return code.apply("copysign", size.equals(1).where(math.inf, x), y)
+    return size.equals(1).where(math.inf, x).with_sign_of(y)

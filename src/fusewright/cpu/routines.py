@@ -42,6 +42,7 @@ _ROUTINES: dict[str, Callable[..., Term]] = {
     "shift_left": integers.shift_left,
     "shift_right": integers.shift_right,
     "philox": integers.philox,
+    "copysign": Term.with_sign_of,
     "maximum": _maximum,
     "minimum": _minimum,
     "rsqrt": lambda x: 1 / x.code.apply("sqrt", x),

@@ -94,7 +94,7 @@ def tanh(x: Term) -> Term:
     power, rest = _reduce((size > 20).where(20, size) * 2)
     scale = _power_of_two(power)
     grown = _fma(scale, _expm1_near_zero(rest), scale - 1)
-    return x.code.apply("copysign", grown / (grown + 2), x)
+    return (grown / (grown + 2)).with_sign_of(x)
 
 
 def log(x: Term) -> Term:
@@ -142,7 +142,7 @@ def erf(x: Term) -> Term:
     shifted = exponent + rounder
     series = _polynomial(exponent - (shifted - rounder), [-c for c in _EXP2])
     far = _fma(series, (shifted.bits << 23).view(x.dtype), 1)
-    return x.code.apply("copysign", (size > 0.92).where(far, near), x)
+    return (size > 0.92).where(far, near).with_sign_of(x)
 
 
 def sin(x: Term) -> Term:

@@ -217,7 +217,7 @@ fma = Function(  # `a * b + c`, rounded once.
 )
 copysign = Function(
     "copysign", FLOATS, torch.copysign, 2,
-    cuda=Spelling("copysign({0}, {1})"), llvm=Spelling("llvm.copysign"),
+    cuda=Spelling("copysign({0}, {1})"), llvm=Spelling("call copysign"),
     gradient=lambda g, y, a, b: g * (sign(a) * sign(y)),
     portable=lambda a, b: where(signbit(b), -abs(a), abs(a)),
 )
