@@ -29,8 +29,9 @@ def _variance(
     return squares / max(x.numel() // max(squares.numel(), 1) - correction, 0)
 
 
+_ROW_OPS = ["_softmax", "_log_softmax", "native_batch_norm", "native_batch_norm_backward"]
 _SPELLED_OUT = {
-    **get_decompositions([torch.ops.aten._softmax, torch.ops.aten._log_softmax]),
+    **get_decompositions([getattr(torch.ops.aten, name) for name in _ROW_OPS]),
     torch.ops.aten.var.correction: _variance,
 }
 """Eager's own add a long row term by term, which loses digits that float64 results show."""
