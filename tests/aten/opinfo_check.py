@@ -303,8 +303,8 @@ def main():
         covered |= reached
         if done % 25 == 0:
             print(f"{done} of {len(positions)} OpInfos, {total.total()} checks", file=sys.stderr)
-    passed, failed = total["passed"], total["failed"]
-    print(f"{passed} passed, {total['ill-conditioned']} ill-conditioned, {failed} failed")
+    passed, failed = total["passed"], total["failed"] + total["ill-conditioned"]
+    print(f"{passed} passed, {failed} failed ({total['ill-conditioned']} of them ill-conditioned)")
     is_partial = options.whole or options.match or options.sample or options.limit
     excused = {*ONLY_FROM_TRACE, *(CUDA_ONLY if options.device == "cpu" else ())}
     missed = set() if is_partial or options.dtypes != DTYPES else set(LOWERINGS) - covered - excused
