@@ -1,7 +1,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from frontend.checking import check, check_gradients, compiled, copies, normal
+from frontend.checking import (
+    assert_same_as_eager,
+    check,
+    check_gradients,
+    compiled,
+    copies,
+    normal,
+)
 from torch.utils._pytree import tree_leaves
 
 import fusewright
@@ -270,22 +277,54 @@ def test_as_strided_counts_in_the_memory_that_eager_has(program, dynamic, device
     torch.testing.assert_close((actual, ours), (program(theirs), theirs), rtol=0, atol=0)
 
 
-def test_arguments_that_overlap_only_in_a_later_call(device):
-    shift, _ = compiled(lambda low, high: high.copy_(low * 2))
-    shift(torch.ones(99, device=device), torch.ones(99, device=device))
-    x = torch.arange(100.0, device=device)
-    shift(x[:-1], x[1:])
-    assert x[1:].tolist() == list(range(0, 198, 2))
+def reads_then_writes(low, high):
+    return high.copy_(low * 2)
+
+
+def writes_then_reads(low, high):
+    low.add_(1)
+    return high * 2
+
+
+def writes_both(low, high):
+    return low.add_(1).sum() + high.mul_(2)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("program", [reads_then_writes, writes_then_reads, writes_both])
+def test_arguments_that_overlap_only_in_a_later_call(program, dynamic, device, caplog):
+    ours, _ = compiled(program, dynamic=dynamic)
+    x = torch.arange(200.0, device=device)
+    for high in (x[:99].clone(), x[99:198]):
+        assert_same_as_eager(ours, program, (x[:99], high))
+    assert "runs in PyTorch" not in caplog.text
+    for start in (1, 98):
+        assert_same_as_eager(ours, program, (x[:99], x[start : start + 99]))
+    assert caplog.text.count("runs in PyTorch") == 1
+
+
+def test_gradients_when_arguments_overlap_only_in_a_later_call(device):
+    def program(weight, low, high):
+        return weight * writes_then_reads(low, high)
+
+    ours, _ = compiled(program)
+    for start in (None, 1):
+        x = torch.zeros(5, device=device)
+        weight = torch.ones(4, device=device, requires_grad=True)
+        ours(weight, x[:4], x[start:] if start else x[1:].clone()).sum().backward()
+    assert weight.grad.tolist() == [2, 2, 2, 0]
+
+
+def test_columns_side_by_side_do_not_overlap(device, caplog):
+    x = normal(6, 8, device=device)
+    assert check(writes_both, x[:, :4], x[:, 4:]).kernels
+    assert "runs in PyTorch" not in caplog.text
 
 
 def test_arguments_that_overlap(device):
-    def shift(low, high):
-        low.add_(1)
-        return high * 2
-
     x = normal(20, device=device)
     for pair in [(x[:12], x[8:]), (x, x)]:
-        check(shift, *pair, fallbacks=["aten.as_strided_scatter.default"])
+        check(writes_then_reads, *pair, fallbacks=["aten.as_strided_scatter.default"])
 
 
 def test_an_op_that_reads_offsets_sees_a_copy_where_eager_has_one(device):

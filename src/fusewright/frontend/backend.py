@@ -17,6 +17,7 @@ from fusewright.aten.decompositions import decompositions
 from fusewright.frontend.compiled import Boxed, CompiledGraph, Observer
 from fusewright.frontend.input_views import viewing_inputs
 from fusewright.frontend.settings import Settings, settings_for
+from fusewright.runtime.overlap import OverlapError
 from fusewright.torch_private import dynamo
 
 logger = logging.getLogger("fusewright")
@@ -91,7 +92,26 @@ def compile_module(
         before_split=_prepare_joint,
         after_split=recomputation.settle_library_draws,
     )
-    return unwrapped[0] if unwrapped else wrapped
+    return unwrapped[0] if unwrapped else _in_order_on_overlap(wrapped, module, name)
+
+
+def _in_order_on_overlap(
+    compiled: Callable[..., Any], module: fx.GraphModule, name: str
+) -> Callable[..., Any]:
+    """Only Dynamo's own graph still knows which reads come before a write."""
+    has_warned = False
+
+    def call(*arguments: Any) -> Any:
+        nonlocal has_warned
+        try:
+            return compiled(*arguments)
+        except OverlapError as reason:
+            if not has_warned:
+                logger.warning("%s runs in PyTorch whenever %s", name, reason)
+                has_warned = True
+        return module(*arguments)
+
+    return call
 
 
 def _prepare_joint(joint: fx.GraphModule) -> None:

@@ -22,7 +22,7 @@ from fusewright.ir.graph import Graph
 from fusewright.ops import LibraryCall
 from fusewright.passes.overrides import HANDLERS
 from fusewright.runtime.driver import compile_graph
-from fusewright.runtime.overlap import apart_from_writes
+from fusewright.runtime.overlap import overlap_check
 from fusewright.runtime.plan import Plan
 from fusewright.runtime.routes import Routes
 
@@ -104,11 +104,11 @@ class CompiledGraph:
         recording, checked = Recording(self._module, imported), set[Plan]()
         constants = imported.constants
         # No guard keeps the arguments of a later call apart, as those of the traced one were.
-        separate = apart_from_writes(imported.graph) if imported.graph.mutations else None
+        check_overlap = overlap_check(imported.graph) if imported.graph.mutations else None
 
         def call(arguments: list[Any]) -> list[Any]:
-            if separate is not None:
-                separate(arguments)
+            if check_overlap is not None:
+                check_overlap(arguments)
             chosen = routes.current() if HANDLERS else plan
             if chosen not in checked:
                 check_if_asked(imported.graph, recording, chosen, arguments)

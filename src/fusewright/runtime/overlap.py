@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,10 @@ from fusewright import torch_private
 from fusewright.errors import InputError
 from fusewright.ir.graph import HOST, Graph
 from fusewright.ops.boundary import with_strides
+
+
+class OverlapError(InputError):
+    """A graph keeps no order between reads and writes, so it cannot serve such arguments."""
 
 
 def ready_for_writes(graph: Graph, arguments: Sequence[Any]) -> list[Any]:
@@ -32,24 +36,39 @@ def ready_for_writes(graph: Graph, arguments: Sequence[Any]) -> list[Any]:
     return _with_copies(graph, arguments)
 
 
-def apart_from_writes(graph: Graph) -> Callable[[list[Any]], None]:
-    """For a caller that tells autograd itself. The function puts copies into its list."""
+def overlap_check(graph: Graph) -> Callable[[Sequence[Any]], None]:
+    """A function that raises `OverlapError` if a written argument may share an element."""
     tensors = [i for i, value in enumerate(graph.inputs) if value.device != HOST]
-    readers = sorted({*tensors} - {*graph.written})
+    written = frozenset(graph.written)
+    readers = sorted({*tensors} - written)
 
-    def storages(arguments: list[Any], positions: Sequence[int]) -> Iterator[int]:
+    def storages(arguments: Sequence[Any], positions: Iterable[int]) -> Iterator[int]:
         return map(torch_private.storage_id, map(arguments.__getitem__, positions))
 
-    def separate(arguments: list[Any]) -> None:
-        if not set(storages(arguments, graph.written)).isdisjoint(storages(arguments, readers)):
-            arguments[:] = _with_copies(graph, arguments)
+    def check(arguments: Sequence[Any]) -> None:
+        targets = set(storages(arguments, written))
+        if len(targets) == len(written) and targets.isdisjoint(storages(arguments, readers)):
+            return
+        for i, j in _pairs_whose_spans_meet(arguments, tensors):
+            if written & {i, j} and torch_private.may_share_elements(arguments[i], arguments[j]):
+                raise OverlapError("an argument that is updated in place overlaps another")
 
-    return separate
+    return check
 
 
 def overlap(a: Tensor, b: Tensor) -> bool:
     (a_start, a_end), (b_start, b_end) = _span(a), _span(b)
     return bool(a.numel() and b.numel()) and a_start < b_end and b_start < a_end
+
+
+def _pairs_whose_spans_meet(
+    arguments: Sequence[Any], positions: Iterable[int]
+) -> Iterator[tuple[int, int]]:
+    unended: list[tuple[int, int]] = []
+    for start, end, i in sorted((*_span(x), i) for i in positions if (x := arguments[i]).numel()):
+        unended = [(reach, j) for reach, j in unended if reach > start]
+        yield from ((j, i) for _, j in unended)
+        unended.append((end, i))
 
 
 def _with_copies(graph: Graph, arguments: Sequence[Any]) -> list[Any]:

@@ -33,6 +33,14 @@ storage_id: Callable[[Tensor], int] = getattr(
 without_autocast: Callable[[], Any] = torch._C._DisableAutocast
 
 
+def may_share_elements(a: Tensor, b: Tensor) -> bool:
+    """For two views of one storage. By this test AOTAutograd merges the arguments of a trace."""
+    # It counts offsets in elements, so it cannot compare elements of two sizes.
+    return a.element_size() != b.element_size() or bool(
+        torch._C._dynamo.guards.compute_overlapping_tensors([a, b], symbolic=False)
+    )
+
+
 def is_autocast_on() -> bool:
     return torch._C._is_any_autocast_enabled()
 
