@@ -304,15 +304,17 @@ def test_arguments_that_overlap_only_in_a_later_call(program, dynamic, device, c
 
 
 def test_gradients_when_arguments_overlap_only_in_a_later_call(device):
-    def program(weight, low, high):
-        return weight * writes_then_reads(low, high)
+    def program(low, high):
+        low.mul_(3)
+        return high * 2
 
     ours, _ = compiled(program)
-    for start in (None, 1):
-        x = torch.zeros(5, device=device)
-        weight = torch.ones(4, device=device, requires_grad=True)
-        ours(weight, x[:4], x[start:] if start else x[1:].clone()).sum().backward()
-    assert weight.grad.tolist() == [2, 2, 2, 0]
+    weight = torch.ones(5, device=device, requires_grad=True)
+    ours(weight.clone()[:4], weight.clone()[1:])
+    x = weight.clone()
+    result = ours(x[:4], x[1:])
+    assert result.tolist() == [6, 6, 6, 2]
+    assert torch.autograd.grad(result.sum(), weight)[0].tolist() == [0, 6, 6, 6, 2]
 
 
 def test_columns_side_by_side_do_not_overlap(device, caplog):

@@ -51,7 +51,9 @@ def compile_module(
 
     def inference(graph: fx.GraphModule, arguments: Sequence[Any]) -> Boxed:
         facts = dynamo.forward_facts(len(arguments))
-        compiled = CompiledGraph(graph, name, settings, observer, facts.static_inputs)
+        compiled = CompiledGraph(
+            graph, name, settings, observer, facts.static_inputs, facts.updated_inputs
+        )
         as_given = len(arguments) == len(inputs) and all(map(_is_plain, inputs))
         if as_given and not has_modes and not facts.needs_wrapper:
             unwrapped.append(compiled.as_function())
@@ -61,7 +63,13 @@ def compile_module(
         facts = dynamo.forward_facts(len(arguments))
         label = f"the forward pass of {name}"
         compiled = CompiledGraph(
-            graph, label, settings, observer, facts.static_inputs, facts.returned
+            graph,
+            label,
+            settings,
+            observer,
+            facts.static_inputs,
+            facts.updated_inputs,
+            facts.returned,
         )
         return dynamo.boxed(viewing_inputs(compiled.as_boxed(), facts.input_views))
 

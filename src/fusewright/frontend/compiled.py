@@ -46,6 +46,7 @@ class CompiledGraph:
         settings: Settings,
         observer: Observer | None,
         static_inputs: frozenset[int],
+        updated_inputs: frozenset[int] = frozenset(),
         saved_from: int | None = None,
     ) -> None:
         self._module = module
@@ -53,6 +54,7 @@ class CompiledGraph:
         self._settings = settings
         self._observer = observer
         self._static_inputs = static_inputs
+        self._updated_inputs = updated_inputs
         self._saved_from = saved_from
         self._lock = threading.Lock()
         self._is_compiled = False
@@ -103,8 +105,9 @@ class CompiledGraph:
         run, routes = replayer or plan.run_boxed, Routes(imported.graph, plan)
         recording, checked = Recording(self._module, imported), set[Plan]()
         constants = imported.constants
+        written = self._updated_inputs.union(imported.graph.written)
         # No guard keeps the arguments of a later call apart, as those of the traced one were.
-        check_overlap = overlap_check(imported.graph) if imported.graph.mutations else None
+        check_overlap = overlap_check(imported.graph, written) if written else None
 
         def call(arguments: list[Any]) -> list[Any]:
             if check_overlap is not None:

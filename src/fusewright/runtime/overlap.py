@@ -36,10 +36,9 @@ def ready_for_writes(graph: Graph, arguments: Sequence[Any]) -> list[Any]:
     return _with_copies(graph, arguments)
 
 
-def overlap_check(graph: Graph) -> Callable[[Sequence[Any]], None]:
+def overlap_check(graph: Graph, written: frozenset[int]) -> Callable[[Sequence[Any]], None]:
     """A function that raises `OverlapError` if a written argument may share an element."""
     tensors = [i for i, value in enumerate(graph.inputs) if value.device != HOST]
-    written = frozenset(graph.written)
     readers = sorted({*tensors} - written)
 
     def storages(arguments: Sequence[Any], positions: Iterable[int]) -> Iterator[int]:

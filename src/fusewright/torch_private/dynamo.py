@@ -79,6 +79,8 @@ class ForwardFacts:
     """Whether AOTAutograd has work to do around each call, besides turning modes off."""
     input_views: Mapping[int, int]
     """For each result that it will make again as a view of an argument, that argument."""
+    updated_inputs: frozenset[int] = frozenset()
+    """The arguments that are updated in place, by the graph or by AOTAutograd after it."""
 
 
 def forward_facts(argument_count: int) -> ForwardFacts:
@@ -109,7 +111,11 @@ def forward_facts(argument_count: int) -> ForwardFacts:
         for x in (*meta.subclass_inp_meta, *meta.subclass_fw_graph_out_meta)
     )
     static = frozenset(meta.static_input_indices)
-    return ForwardFacts(returned, static, bool(needs_wrapper), views if is_plain else {})
+    if not is_plain:
+        return ForwardFacts(returned, static, bool(needs_wrapper), {})
+    inputs = enumerate(meta.input_info, len(meta.tokens))
+    updated = frozenset(position for position, info in inputs if info.mutates_data)
+    return ForwardFacts(returned, static, bool(needs_wrapper), views, updated)
 
 
 def is_plain_tensor(x: object) -> bool:
