@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable, Sequence
@@ -67,14 +68,18 @@ class Comparison:
             turns.join_others()
         if self.first_call:
             _warm_up(backend, self.device, self.dynamic)
-        call = functools.partial(compile_afresh(fn, backend, self.dynamic), *inputs)
         row: Row = {}
         outputs: list[Any] = []
-        first = timing.elapsed_seconds(lambda: outputs.append(call()), self.device)
-        if self.first_call and backend != "eager":
-            row[f"{backend}_first_s"] = first
-        row["bytes"] = sum(tensor.nbytes for tensor in tree_leaves((inputs, outputs)))
-        with turns.own_turn():
+        with contextlib.ExitStack() as turn:
+            be_alone = functools.cache(lambda: turn.enter_context(turns.own_turn()))
+            # Inductor picks block sizes by timing them in its first run, so that too is done alone.
+            compiler = _inductor_then(be_alone) if backend == "inductor" else backend
+            call = functools.partial(compile_afresh(fn, compiler, self.dynamic), *inputs)
+            first = timing.elapsed_seconds(lambda: outputs.append(call()), self.device)
+            if self.first_call and backend != "eager":
+                row[f"{backend}_first_s"] = first
+            row["bytes"] = sum(tensor.nbytes for tensor in tree_leaves((inputs, outputs)))
+            be_alone()
             if backend == self.backends[0]:
                 check(fn, inputs, outputs[0])
                 # Every case asks for contiguous results, and a view would be a transpose for free.
@@ -93,12 +98,23 @@ class Comparison:
         return row
 
 
-def compile_afresh(fn: Function, backend: str, dynamic: bool = False) -> Function:
+def compile_afresh(fn: Function, backend: str | Function, dynamic: bool = False) -> Function:
     if backend == "eager":
         return fn
     # Otherwise earlier cases' guards are timed too, and Dynamo's recompile limit is soon reached.
     torch._dynamo.reset()
     return torch.compile(fn, backend=backend, dynamic=dynamic, fullgraph=True)
+
+
+def _inductor_then(action: Callable[[], object]) -> Function:
+    """Inductor as a backend that calls `action` between compiling a graph and first running it."""
+
+    def inductor(graph: torch.fx.GraphModule, example_inputs: list[Any]) -> Any:
+        compiled = torch._dynamo.lookup_backend("inductor")(graph, example_inputs)
+        action()
+        return compiled
+
+    return inductor
 
 
 def _release_device_memory() -> None:

@@ -49,9 +49,9 @@ def add_jobs_option(parser: argparse.ArgumentParser) -> None:
 
 
 def check_jobs(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
-    """Inductor picks block sizes by timing, and compiling on a CPU slows what is timed there."""
-    if options.jobs > 1 and (options.device != "cuda" or "inductor" in compiled_backends(options)):
-        parser.error("--jobs needs --device cuda and --no-inductor")
+    """Compiling on a CPU slows what is timed there."""
+    if options.jobs > 1 and options.device != "cuda":
+        parser.error("--jobs needs --device cuda")
 
 
 def compiled_backends(options: argparse.Namespace) -> list[str]:

@@ -1,6 +1,8 @@
 """The benchmarks reject wrong results, survive failures and run end to end."""
 
 import argparse
+import contextlib
+import itertools
 import json
 import math
 import os
@@ -10,7 +12,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from benchmarks import accuracy, few_rows, host_time, kernels, models, plot, sweep
+from benchmarks import accuracy, few_rows, host_time, kernels, models, plot, sweep, turns
 from benchmarks.compare import Comparison
 from benchmarks.families import FAMILIES
 from benchmarks.in_cache import fit_in_cache
@@ -108,6 +110,26 @@ def test_a_view_does_not_pass_for_a_transpose():
     assert "not contiguous" in row["error"]
 
 
+def test_inductor_compiles_beside_other_processes_and_runs_alone(monkeypatch):
+    events = []
+
+    @contextlib.contextmanager
+    def own_turn():
+        events.append("alone")
+        yield
+        events.append("beside others")
+
+    def inductor(graph, example_inputs):
+        events.append("compile")
+        return lambda *inputs: events.append("run") or graph(*inputs)
+
+    monkeypatch.setattr(turns, "own_turn", own_turn)
+    monkeypatch.setattr(torch._dynamo, "lookup_backend", {"inductor": inductor}.get)
+    row = Comparison("cpu", ("inductor",)).run(lambda x: x * 2, [torch.ones(4)])
+    assert "error" not in row
+    assert [e for e, _ in itertools.groupby(events)] == ["compile", "alone", "run", "beside others"]
+
+
 def test_failed_rows_set_the_exit_status_and_stay_out_of_the_summary(tmp_path, capsys):
     options = argparse.Namespace(json=tmp_path / "results.json")
     report = Report(options, {}, [Column("speed", ("speed", ""))], ["a"])
@@ -126,7 +148,7 @@ def test_failed_rows_set_the_exit_status_and_stay_out_of_the_summary(tmp_path, c
     [
         (["--filter", "nothing"], "matches none of: bias_gelu"),
         (["--filter", "("], "no regular expression"),
-        (["--jobs", "2"], "--jobs needs"),
+        (["--jobs", "2", "--device", "cpu"], "--jobs needs"),
         (["--shrink", "0"], "expected a positive integer"),
         (["--json", "no/such/folder.json"], "existing folder"),
     ],
