@@ -40,6 +40,7 @@ from fuzz.jitter import is_ill_conditioned
 
 aten = torch.ops.aten
 DTYPES = ("float32", "bfloat16", "int64")
+NO_REDUCTION = 0
 ONLY_FROM_TRACE = ("aten.linear.default", "aten.scaled_dot_product_attention.default")
 CUDA_ONLY = ("aten._fused_rms_norm.default", "aten._fused_rms_norm_backward.default")
 FUNCTIONAL_FORMS = {
@@ -151,6 +152,11 @@ def divides_by_zero(function, tensors):
     return False
 
 
+def leaves_weight_unwritten(op, args):
+    """Whether eager returns uninitialised memory as the total weight of an unreduced loss."""
+    return op is aten.nll_loss2d_forward.default and args[0].is_cuda and args[3] == NO_REDUCTION
+
+
 def check_call(op, args, kwargs, dynamic):
     function, tensors = as_function(op, args, kwargs)
     if any(x.is_cuda for x in tensors) and divides_by_zero(function, tensors):
@@ -167,7 +173,8 @@ def check_call(op, args, kwargs, dynamic):
         if all(isinstance(size, int) for size in (*theirs.shape, *theirs.stride())):
             assert not ours.numel() or ours.stride() == theirs.stride(), "the strides differ"
     # Tracing and eager can disagree on the statistics that a batch norm saves.
-    if "batch_norm" in str(op) and kinds(actual) != kinds(run(function, tensors)):
+    saves_others = "batch_norm" in str(op) and kinds(actual) != kinds(run(function, tensors))
+    if saves_others or leaves_weight_unwritten(op, args):
         compare(str(op), actual[:1], lambda *given: function(*given)[:1], tensors)
     else:
         compare(str(op), actual, function, tensors)
