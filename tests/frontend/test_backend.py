@@ -14,6 +14,7 @@ from benchmarks.workloads import WORKLOADS
 from fusewright import CompilerError, FusewrightError, InputError
 from fusewright.aten.lowering import LOWERINGS, Lowering
 from fusewright.frontend.backend import backend
+from fusewright.runtime.kernels import runner_for
 
 
 def run_python(*arguments):
@@ -160,6 +161,19 @@ def test_the_log_says_what_was_compiled_and_why_again(caplog):
     assert re.search(r"compiled \S*bessel \(.*test_backend.py:\d+\) in \d+\.\d+ s", caplog.text)
     assert re.search(r"bessel .* again: .*dtype mismatch", caplog.text)
     assert re.search(r"aten.i0.default\) runs in PyTorch: the op has no lowering", caplog.text)
+
+
+def test_a_repeated_layer_is_compiled_once(caplog):
+    def stack(x, *weights):
+        for weight in weights:
+            x = (x @ weight).softmax(-1)
+        return x
+
+    runner_for.cache_clear()
+    with caplog.at_level(logging.INFO, "fusewright"):
+        report = check(stack, normal(3, 8), *(normal(8, 8, seed=n) for n in range(6)))
+    assert len(report.kernels) == 6
+    assert re.findall(r"prepared (\d+) kernels", caplog.text) == ["1"]
 
 
 def test_an_op_without_a_lowering_runs_between_kernels(device):
