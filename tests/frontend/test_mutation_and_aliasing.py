@@ -361,6 +361,22 @@ def test_results_keep_channels_last(device):
         check(block, x, normal(8, 4, 3, 3, device=device))
 
 
+@pytest.mark.parametrize(
+    "op",
+    [lambda x: 2**x, F.logsigmoid, lambda x: F.batch_norm(x, None, None, training=True)],
+    ids=["power", "logsigmoid", "batch_norm"],
+)
+def test_strides_read_while_tracing_describe_our_memory(op):
+    """Eager lays these out otherwise than the tracer, whose strides Dynamo makes constants of."""
+
+    def program(x):
+        y = op(x)
+        return y.as_strided(y.shape, y.stride()).contiguous()
+
+    x = normal(2, 5, 8).transpose(1, 2)
+    torch.testing.assert_close(compiled(program)[0](x), program(x))
+
+
 def test_a_lazily_negated_input(device):
     x = torch.complex(normal(9, device=device), normal(9, device=device, seed=1)).conj().imag
     assert x.is_neg()
