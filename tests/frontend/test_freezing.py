@@ -129,6 +129,26 @@ def test_weights_that_count_no_writes_are_derived_at_each_call():
         torch.testing.assert_close(ours(x), module(x))
 
 
+@torch.no_grad()
+def test_vectors_and_scalars_of_any_dtype_are_watched():
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.codes = nn.Buffer(normal(8).to(torch.float8_e4m3fn))
+            self.counts, self.scale = nn.Buffer(torch.arange(8)), nn.Buffer(torch.tensor(2.0))
+            self.gains = nn.Buffer(normal(8, seed=1))
+
+        def forward(self, x):
+            return x * (self.codes.float() * self.gains + self.counts * self.scale)
+
+    module, x = Scaled(), normal(3, 8)
+    ours = frozen(module)
+    for buffer in module.buffers():
+        ours(x)
+        buffer.data.fill_(3)
+        torch.testing.assert_close(ours(x), module(x))
+
+
 def test_training_is_not_frozen(packed):
     module, x = network(), normal(2, 3, 9, 9)
     actual, expected = (

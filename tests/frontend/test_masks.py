@@ -1,5 +1,6 @@
 """Masks that are provably causal or full are said so to PyTorch, and no others are."""
 
+import contextlib
 import itertools
 import math
 import random
@@ -9,6 +10,8 @@ import torch
 import torch.nn.functional as F
 import transformers
 from frontend.checking import compiled, normal, with_gradients
+from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from fusewright.aten import attention_forms
@@ -192,6 +195,155 @@ def test_spelled_out_attention_becomes_the_one_op(name, said, device):
     function, expected = SPELLINGS[name]
     check(function, heads(device))
     assert said == expected
+
+
+def test_one_call_may_read_the_result_of_another(said, device):
+    def function(q, k, v):
+        first = F.scaled_dot_product_attention(q, k, v, ones(q, k).tril())
+        return attended(first, k, attended(k, q, first))
+
+    inputs = heads(device)
+    actual = compiled(function)[0](*inputs)
+    torch.testing.assert_close(actual, function(*inputs), rtol=1e-4, atol=1e-4)
+    assert sorted(said) == FULL * 2 + CAUSAL
+
+
+@pytest.fixture
+def hide_from():
+    """An op that is defined by its schema, as C++ ones are, does not count its writes."""
+    library = torch.library.Library("masking", "FRAGMENT")
+    library.define("hide_from(Tensor(a!) x, Tensor signs) -> ()")
+
+    def hide(x, signs):
+        x.masked_fill_(signs > 0, 0)
+
+    library.impl("hide_from", hide, "CompositeExplicitAutograd")
+    torch.library.register_fake("masking::hide_from", lambda x, signs: None, lib=library)
+    yield torch.ops.masking.hide_from
+    library._destroy()
+
+
+def written_mask(write, q, k, v):
+    mask = ones(q, k)
+    write(mask[1:], k[0, 0, :, 0])
+    return F.scaled_dot_product_attention(q, k, v, mask)
+
+
+def written_keys(write, q, k, v):
+    k = k * 2
+    weights = (q @ k.transpose(-2, -1)).softmax(-1)
+    write(k, q)
+    return weights @ v
+
+
+def written_heads(write, q, k, v):
+    k, v = (x[:, :2] * 2 for x in (k, v))
+    repeats = [x.repeat_interleave(2, 1) for x in (k, v)]
+    write(k, v)
+    return F.scaled_dot_product_attention(q, *repeats)
+
+
+@pytest.mark.parametrize("way", ["op", pytest.param("data", marks=slow)])
+@pytest.mark.parametrize(
+    "function",
+    [written_mask, *(pytest.param(x, marks=slow) for x in (written_keys, written_heads))],
+)
+def test_a_write_that_changes_no_version_is_seen(function, way, hide_from, said, device):
+    write = hide_from if way == "op" else lambda x, signs: x.data.masked_fill_(signs > 0, 0)
+    inputs = heads(device)
+    actual = compiled(lambda *x: function(write, *x))[0](*inputs)
+    torch.testing.assert_close(actual, function(write, *inputs), rtol=1e-4, atol=1e-4)
+
+
+@slow
+def test_data_may_decide_the_number_of_queries(said, device):
+    def function(q, k, v):
+        return attended(q[:, :, k[0, 0, :, 0] > 0], k, v)
+
+    inputs = heads(device)
+    actual = compiled(function)[0](*inputs)
+    torch.testing.assert_close(actual, function(*inputs), rtol=1e-4, atol=1e-4)
+
+
+def frozen_weights(q, k, v):
+    with torch.no_grad():
+        weights = (q @ k.transpose(-2, -1)).softmax(-1)
+    return weights @ v
+
+
+def frozen_keys(q, k, v):
+    with torch.no_grad():
+        keys = k.transpose(-2, -1)
+    return (q @ keys).softmax(-1) @ v
+
+
+def frozen_softmax(q, k, v):
+    scores = q @ k.transpose(-2, -1)
+    with torch.no_grad():
+        weights = scores.softmax(-1)
+    return weights @ v
+
+
+def detached_repeats(q, k, v):
+    k, v = (x[:, :2].repeat_interleave(2, 1) for x in (k, v))
+    return F.scaled_dot_product_attention(q, k.detach(), v)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        frozen_weights,
+        *(pytest.param(x, marks=slow) for x in (frozen_keys, frozen_softmax, detached_repeats)),
+    ],
+)
+def test_a_stopped_gradient_stays_stopped(function, said, device):
+    inputs = heads(device)
+    actual, expected = (with_gradients(f)(*inputs) for f in (compiled(function)[0], function))
+    for ours, eager in zip(actual[1], expected[1], strict=True):
+        if eager is None:
+            assert ours is None or not ours.any()
+        else:
+            torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-4)
+
+
+def attended(q, k, v):
+    return spelled(q, k, v)[0]
+
+
+def with_a_tangent(q, k, v):
+    with forward_ad.dual_level():
+        return tuple(forward_ad.unpack_dual(attended(forward_ad.make_dual(q, v), k, v)))
+
+
+def second_derivative(q, k, v):
+    first = torch.func.grad(lambda q: attended(q, k, v).square().sum())
+    return torch.func.grad(lambda q: first(q).square().sum())(q)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda *x: torch.func.jvp(attended, x, x),
+        *(pytest.param(x, marks=slow) for x in (with_a_tangent, second_derivative)),
+    ],
+)
+def test_derivatives_that_fused_kernels_lack(function, said, device):
+    inputs = heads(device)
+    actual = compiled(function)[0](*inputs)
+    torch.testing.assert_close(actual, function(*inputs), rtol=1e-3, atol=1e-3)
+
+
+@slow
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_spelled_out_attention_needs_no_kernel_that_is_switched_off(is_inside, said):
+    def inside(*inputs):
+        with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+            return attended(*inputs)
+
+    inputs = heads("cpu")
+    with contextlib.nullcontext() if is_inside else sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        actual = compiled(inside if is_inside else attended)[0](*inputs)
+    torch.testing.assert_close(actual, attended(*inputs), rtol=1e-4, atol=1e-4)
 
 
 @slow

@@ -15,24 +15,31 @@ from torch import Tensor, fx
 
 from fusewright.aten import fragments
 from fusewright.aten.attention import attend_in_order
-from fusewright.aten.spelled_attention import spelled_calls
+from fusewright.aten.spelled_attention import spelled_call
 from fusewright.ir.dtypes import HALVES
 from fusewright.passes.masks import Meaning, meaning_of, repeats_heads
 from fusewright.torch_private import shapes
-from fusewright.torch_private.fragments import is_checkpoint
+from fusewright.torch_private.fragments import is_checkpoint, restricts_attention
 from fusewright.torch_private.streams import example_of
+from fusewright.torch_private.tracing import is_fake, is_known
 
 Arguments = dict[str, Any]
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 LONGEST_REPEAT = 4
-"""The most ops in which heads are looked for being repeated."""
+"""The longest chain of ops that is recognised as repeating heads."""
 WIDEST_GROUPED_HEAD = 256
+"""The flash kernel for CUDA takes no wider head."""
 
 
 def simplify_attention(module: fx.GraphModule) -> None:
+    if not _may_use_any_kernel(module):
+        return
+    for graph in _graphs(module):
+        fragments.count_all_writes(graph)
     calls = {node: given for node, given in _calls(module) if _is_plain(given)}
     meanings = _meanings(module, calls)
-    for node, given in calls.items():
+    # Later calls go first, so that no call's arguments name a node that has been replaced.
+    for node, given in reversed(calls.items()):
         arguments = dict(given)
         if meaning := meanings.get(node):
             arguments |= {"attn_mask": None, "is_causal": meaning is Meaning.CAUSAL}
@@ -44,19 +51,37 @@ def simplify_attention(module: fx.GraphModule) -> None:
                 _replace(node, arguments)
 
 
+def _graphs(module: fx.GraphModule) -> list[fx.Graph]:
+    return [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
+
+
+def _may_use_any_kernel(module: fx.GraphModule) -> bool:
+    """A new form may need the flash kernel to be fast, and the math kernel to run at all."""
+    switches: Any = torch.backends.cuda  # They hold for the CPU too.
+    is_restricted = any(restricts_attention(x) for graph in _graphs(module) for x in graph.nodes)
+    return switches.flash_sdp_enabled() and switches.math_sdp_enabled() and not is_restricted
+
+
 def _calls(module: fx.GraphModule) -> Iterator[tuple[fx.Node, Arguments]]:
-    for part in module.modules():
-        if isinstance(part, fx.GraphModule):
-            yield from spelled_calls(part.graph)
-            for node in part.graph.nodes:
-                if node.target is F.scaled_dot_product_attention:
-                    yield node, dict(zip(_PARAMETERS, node.args, strict=False)) | dict(node.kwargs)
+    """In the order in which they run."""
+    for node in (x for graph in _graphs(module) for x in graph.nodes):
+        if node.target is F.scaled_dot_product_attention:
+            yield node, dict(zip(_PARAMETERS, node.args, strict=False)) | dict(node.kwargs)
+        elif (call := spelled_call(node)) is not None:
+            yield node, call
 
 
 def _is_plain(call: Arguments) -> bool:
-    """Other calls keep their form, and with it their errors."""
+    """Other calls keep their form, and with it their errors.
+
+    Tensor subclasses and `torch.func` transforms wrap their examples, and may have no rule for a
+    fused kernel.
+    """
     tensors = [example_of(call[name]) for name in _PARAMETERS[:3]]
-    if not all(isinstance(x, Tensor) and x.ndim == 4 and not x.is_nested for x in tensors):
+    if not all(is_fake(x) and x.ndim == 4 and not x.is_nested for x in tensors):
+        return False
+    # PyTorch chooses a kernel by the sizes, and raises an error if they depend on data.
+    if not all(is_known(size) for x in tensors for size in x.shape):
         return False
     if call.get("attn_mask") is None:
         return call.get("is_causal", False) in (False, True)
@@ -90,7 +115,7 @@ def _meanings(
 
 
 def _outermost(module: fx.GraphModule, mask: fx.Node, reader: fx.Node) -> fragments.Read:
-    """A checkpointed block gets its mask as an argument."""
+    """Follows a mask that is an argument of a checkpointed block out to where it is made."""
     callers = [
         node
         for node in module.graph.nodes
@@ -103,7 +128,10 @@ def _outermost(module: fx.GraphModule, mask: fx.Node, reader: fx.Node) -> fragme
 
 
 def _grouped_heads(call: Arguments, node: fx.Node) -> Arguments:
-    """Only where one of PyTorch's fused kernels takes them, since its last resort repeats them."""
+    """The unrepeated keys and values, if a fused kernel takes them.
+
+    PyTorch's math kernel would only repeat them again.
+    """
     q, k, v = (example_of(call[name]) for name in _PARAMETERS[:3])
     facts = [q.shape[1] == k.shape[1], q.shape[0] == k.shape[0], q.shape[3] == v.shape[3]]
     if q.device.type != "cpu":
@@ -118,6 +146,7 @@ def _grouped_heads(call: Arguments, node: fx.Node) -> Arguments:
 
 
 def _unrepeated(repeated: fx.Node, reader: fx.Node) -> fx.Node | None:
+    """The node whose heads `repeated` repeats, if `reader` can read that one instead."""
     chain, source = list[fx.Node](), repeated
     while len(chain) < LONGEST_REPEAT and source.op != "placeholder":
         tensors = [x for x in source.all_input_nodes if isinstance(example_of(x), Tensor)]
@@ -125,6 +154,8 @@ def _unrepeated(repeated: fx.Node, reader: fx.Node) -> fx.Node | None:
             return None
         chain, (source,) = [source, *chain], tensors
         heads, whole = example_of(source), example_of(repeated)
+        if fragments.stops_gradient(source, chain[0], reader):
+            return None
         if heads.ndim == 4 and _has_fewer_heads(heads.shape, whole.shape):
             found = fragments.imported(chain, [(repeated, reader), (source, reader)])
             return source if found and repeats_heads(*found.values) else None

@@ -17,6 +17,7 @@ from fusewright.ir.graph import Value
 from fusewright.passes.composites import expand_composites
 from fusewright.torch_private import fragments
 from fusewright.torch_private.streams import example_of
+from fusewright.torch_private.tracing import is_fake
 
 logger = logging.getLogger("fusewright")
 
@@ -68,16 +69,25 @@ def imported(nodes: Collection[fx.Node], reads: Sequence[Read]) -> Fragment | No
     examples, like = list(map(example_of, leaves)), example_of(reads[0][0])
     try:
         fragments.run_on_examples(run, examples, like)
-        # Dynamo's examples have seen every write of the whole graph, and these only our own.
+        # Dynamo's examples count the writes of the whole graph, and the new ones only those of the
+        # fragment. So a difference means that a node outside the fragment writes to it.
         if any(writes_to(example_of(x)) != writes_to(interpreter.env[x]) for x in nodes):
             return None
         result = import_graph(fragments.trace_on_examples(run, examples, like))
         return Fragment(expand_composites(result.graph).outputs, result.sizes)
-    except (
-        Exception
-    ) as error:  # Nothing is lost but a faster form, and tracing reports real faults.
+    except Exception as error:
+        # Only a faster form is lost, and tracing the whole graph will report any real fault.
         logger.debug("a part of the graph cannot be traced alone: %r", error)
         return None
+
+
+def count_all_writes(graph: fx.Graph) -> None:
+    """Raise the versions of the examples that are written in ways which PyTorch does not count."""
+    # Backwards, so that a write to `x.data` is counted before `x.data` itself is looked at.
+    for node in reversed(graph.nodes):
+        for example in map(example_of, fragments.written_uncounted(node)):
+            if is_fake(example):
+                torch.autograd.graph.increment_version(example)
 
 
 def writes_to(example: Any) -> list[float]:
@@ -85,6 +95,13 @@ def writes_to(example: Any) -> list[float]:
     tensors = (x for x in torch_private.leaves(example) if isinstance(x, Tensor))
     counts = map(torch_private.version_of, tensors)
     return [float("nan") if count is None else count for count in counts]
+
+
+def stops_gradient(source: fx.Node, result: fx.Node, reader: fx.Node) -> bool:
+    """Whether `reader` takes a gradient that `result` does not pass on to its operand `source`."""
+    # A view made under `no_grad` may claim to require a gradient, but it has no `grad_fn`.
+    is_wanted = example_of(source).requires_grad and example_of(reader).requires_grad
+    return is_wanted and example_of(result).grad_fn is None
 
 
 def _is_size(node: fx.Node) -> bool:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from fusewright.aten.fragments import writes_to
+from fusewright.aten.fragments import stops_gradient, writes_to
 from fusewright.ir.dtypes import HALVES
 from fusewright.passes.masks import HIDING_BIAS
 from fusewright.torch_private import shapes
@@ -18,17 +17,13 @@ _CASTS = ("to", "type", "type_as", "float", "half", "bfloat16")
 _DTYPES = (torch.float32, *HALVES)
 
 
-def spelled_calls(graph: fx.Graph) -> Iterator[tuple[fx.Node, dict[str, Any]]]:
-    """Each last product, and the arguments with which the one op gives its result.
+def spelled_call(last: fx.Node) -> dict[str, Any] | None:
+    """The arguments for `scaled_dot_product_attention`, if `last` is attention's second product.
 
     "masked_at" is the node that reads the mask. A bool mask is true for the keys that are hidden.
     """
-    for node in graph.nodes:
-        if _is_product(node) and (call := _match(node)) is not None:
-            yield node, call
-
-
-def _match(last: fx.Node) -> dict[str, Any] | None:
+    if not _is_product(last):
+        return None
     weights, value = _operands(last)
     weights = _before_casts(weights)
     if _name(weights) == "dropout" and _is_switched_off(weights):
@@ -54,6 +49,8 @@ def _match(last: fx.Node) -> dict[str, Any] | None:
     key = _operands(transposed)[0]
     if not (_is_private(scores, last) and _fit(scores, last, query, key, value)):
         return None
+    if any(stops_gradient(*x, last) for x in ((key, transposed), (key, scores), (query, scores))):
+        return None
     return {"query": query, "key": key, "value": value, "scale": scale} | call
 
 
@@ -65,7 +62,7 @@ def _is_masking(node: fx.Node, mask: fx.Node) -> bool:
 
 
 def _is_private(first: fx.Node, last: fx.Node) -> bool:
-    """Whether the scores and the weights go nowhere else, and keep their shape on the way."""
+    """Whether the scores and the weights go nowhere else, and keep their shape and gradient."""
     node, shape = first, _example(first).shape
     while node is not last:
         is_alike = len(shape) == _example(node).ndim and all(
@@ -77,7 +74,10 @@ def _is_private(first: fx.Node, last: fx.Node) -> bool:
             or set(node.kwargs) & {"alpha", "rounding_mode", "out"}
         ):
             return False
-        (node,) = node.users
+        (user,) = node.users
+        if stops_gradient(node, user, last):
+            return False
+        node = user
     return True
 
 
@@ -107,7 +107,7 @@ def _is_product(node: fx.Node) -> bool:
 
 
 def _name(node: fx.Node) -> str | None:
-    """The same for PyTorch's function, its method and Python's operator."""
+    """The op's name, whether it is called as a function, as a method or as an operator."""
     is_call = node.op in ("call_method", "call_function") and isinstance(example_of(node), Tensor)
     if not (is_call and node.args and node.args[0] in _operands(node)):
         return None

@@ -12,7 +12,7 @@ from fusewright.kernel.form import Part
 from fusewright.ops.combiners import DOT
 
 MOST_PACKED = 16
-"""The most elements that are looked for in one stored element."""
+"""The most weights that are recognised as packed into one stored element."""
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,11 @@ class Taps:
 
 
 def _shares(loads: list[Load], axis: Axis) -> bool:
-    """Reads that other axes switch on and off, as in a rotation of halves, only seem to meet."""
+    """Whether neighbours along `axis` read some of the same elements.
+
+    Two reads count as the same only under the same conditions on the other axes. A rotary embedding
+    reads each half under opposite conditions, and so shares nothing.
+    """
     if axis not in loads[0].axes:
         return False
     reads = {

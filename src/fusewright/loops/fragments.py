@@ -134,8 +134,9 @@ class FragmentWriter:
     def _slice(self, row: Int, column: Int, step: Step, offset: Int) -> _Slice:
         """A vector that would pass the depth is moved back, and its first lanes do not count."""
         shape, depth, lanes = self._shape, self._product.depth, self._shape.lanes
-        # Each warp takes a run of steps, which together read whole lines of the cache. The
-        # unrolling of multiply-adds depends on the rows, which must not decide who adds what.
+        # Each warp takes a run of steps, which together read whole lines of the cache. Without
+        # tensor cores the unrolling depends on the number of rows. The run must not, because it
+        # sets the order of the additions.
         is_fixed = multiplier_for(self._product) is TensorCores
         run = shape.unroll if is_fixed else min(shape.unroll, PAIR)
         own = step[0] * shape.unroll + step[1]
@@ -196,7 +197,7 @@ class FragmentWriter:
                     self._ring[key] = self._builder.variable(elements)
 
     def _warm_tables(self) -> None:
-        """A norm's gains are as cold as any weight, and would be waited for after its sums."""
+        """Prefetch a norm's gains, which would otherwise miss the cache after its sums are done."""
         product, values = self._product, self._new_values(self._lane)
         for load in scalar.walk(product.activations):
             is_table = isinstance(load, Load) and load.axes == {product.depth}

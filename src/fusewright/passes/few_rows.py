@@ -149,8 +149,8 @@ def _attention(op: ops.Attention, q: Value, k: Value, v: Value, *masks: Value) -
 def _is_hidden(bias: Value, masks: Sequence[Value]) -> Value:
     """Where a key has no weight, whatever its score.
 
-    A finite bias hides a key only beside one that it leaves in sight. PyTorch turns a bool mask
-    into such a bias for cuDNN, and many models use the lowest float for theirs.
+    A finite bias hides a key only if another key of the same query has a far higher one. PyTorch
+    turns a bool mask into a finite bias for cuDNN, and many models mask with the lowest float.
     """
     fills = [_fill_of(mask) for mask in masks]
     is_hidden = ew.eq(bias, -math.inf)
@@ -174,7 +174,10 @@ def _fill_of(mask: Value) -> float:
 
 
 def _for_each_head(x: Value, heads: Int) -> Value:
-    """Only a view. Fusion finds the heads that share keys, and makes them rows of one product."""
+    """`x` with a head for each query head, as a view.
+
+    Fusion later finds the query heads that share keys, and makes them rows of one product.
+    """
     batch, own, *rest = x.shape
     if own == heads:
         return x

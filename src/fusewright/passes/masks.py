@@ -12,7 +12,7 @@ from fusewright.ir.symbolic import Axis, Int
 from fusewright.passes.cases import Unknown, axes_over, cases_of, element_of
 
 HIDING_BIAS = -1e9
-"""This hides a key beside one that has no bias, as the lowest number of a dtype does."""
+"""A key with this bias or less gets no weight, if the query also sees a key with no bias."""
 
 
 class Meaning(Enum):

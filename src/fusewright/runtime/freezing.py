@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -92,6 +93,15 @@ def _reading(graph: Graph, op: FrozenValues, sources: list[Value], kept: list[Va
     return rewrite_with_origin(graph, rule)
 
 
+def _contents_of_vectors(weights: Sequence[Tensor]) -> list[bytes]:
+    """Scalars count too. Each dtype is joined apart, since promotion may round or be refused."""
+    groups: dict[torch.dtype, list[Tensor]] = defaultdict(list)
+    for x in weights:
+        if x.ndim <= 1:
+            groups[x.dtype].append(x if x.ndim else x[None])
+    return [torch.cat(x).detach().view(torch.uint8).numpy().tobytes() for x in groups.values()]
+
+
 @dataclass(frozen=True)
 class _FrozenEntry:
     stamp: object
@@ -115,7 +125,7 @@ class FrozenValues(ops.LibraryCall):
 
     @property
     def may_alias(self) -> bool:
-        """So that no kernel writes its own result over one of these."""
+        """The results outlive the call, so no kernel may reuse their memory."""
         return True
 
     def infer(self, *_: TensorType) -> tuple[TensorType, ...]:
@@ -128,10 +138,7 @@ class FrozenValues(ops.LibraryCall):
         owners = [*weights, *(x.untyped_storage() for x in weights)]
         key, versions = tuple(map(id, owners)), list(map(torch_private.version_of, weights))
         # A batch norm writes its running statistics without changing their versions.
-        vectors = [x for x in weights if x.ndim == 1 and x.is_floating_point()]
-        contents = (
-            torch.cat(vectors).detach().view(torch.uint8).numpy().tobytes() if vectors else b""
-        )
+        contents = _contents_of_vectors(weights)
         stamp = _optimizer_steps, versions, [x.data_ptr() for x in weights], contents
         kept, cache = self._kept.get(key), self._kept
         if kept is None or kept.stamp != stamp or None in versions:

@@ -1,4 +1,4 @@
-"""Takes a reduction whose runs of memory are too short for vectors as two that have none.
+"""Splits a reduction whose runs of memory are too short for vectors into two stages.
 
 A group norm over channels-last images reduces the pixels and a few adjacent channels. Reducing
 the pixels first keeps every channel, so whole rows are read, and few results are left to merge.
