@@ -25,9 +25,13 @@ MEMBERS = {
     "fusewright.Program": "__call__ replay backward weights save to_python to_dot to_stablehlo "
     "with_cuda_graphs",
     "fusewright.Divergence": "stage op source error message repro",
-    "fusewright.debug.explain.Report": "kernels library_calls fallbacks collectives save",
+    "fusewright.debug.explain.Report": """
+        kernels library_calls fallbacks collectives graph_breaks steps save""",
     "fusewright.debug.explain.KernelReport": """
-        ops schedule source bytes_moved launches locations refusals""",
+        ops schedule source bytes_moved launches locations refusals name calls modules""",
+    "fusewright.debug.explain.GraphBreak": "reason location",
+    "fusewright.debug.steps.StepReport": """
+        name kind runs bytes_moved flops modules locations seconds time_share limit limit_share""",
     "fusewright.debug.explain.CallReport": "op reason location",
     "fusewright.debug.communication.CollectiveReport": "op bytes location",
     "fusewright.ir.graph.Source": "file line",

@@ -123,6 +123,14 @@ def test_run_passes_on_arguments_and_the_scripts_status(tmp_path):
     )
 
 
+def test_a_misplaced_device_is_explained(tmp_path):
+    path = script(tmp_path, "import sys\nprint(sys.argv[1:])\n")
+    late = invoke("run", path, "--device=cpu")
+    assert "['--device=cpu']" in late.stdout and "put it first" in late.stderr
+    assert not invoke("run", "--device", "cpu", path, "--device", "own").stderr
+    assert "after the command" in invoke("--device", "cpu", "run", path, status=2).stderr
+
+
 def test_the_cache_is_reported_and_cleared_but_other_files_stay(tmp_path, monkeypatch):
     monkeypatch.setenv("FUSEWRIGHT_CACHE_DIR", str(tmp_path))
     (tmp_path / f"{'a' * 64}.bin").write_bytes(bytes(10))

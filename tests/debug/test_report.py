@@ -2,6 +2,7 @@
 
 import html
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -25,7 +26,9 @@ document.body.textContent = JSON.stringify({
   active: all('script, img, link, iframe').length,
   cards: all('article[id]').map(
     x => [x.id, style(x.querySelector('.badge')).backgroundColor, x.textContent]),
-  ops: all('svg a').map(x => [x.getAttribute('href'), style(x.querySelector('rect')).fill]),
+  boxes: all('svg a').map(x => [x.getAttribute('href'), style(x.querySelector('rect')).fill]),
+  slowest: all('#slowest a').map(
+    x => [x.getAttribute('href'), ...[...x.closest('tr').cells].map(cell => cell.textContent)]),
   overlaps: boxes.some((a, i) => boxes.slice(0, i).some(b => crosses(a, b))),
   overflows: page.documentElement.scrollWidth > page.documentElement.clientWidth,
   text: page.body.textContent,
@@ -41,7 +44,8 @@ def model(inputs):
 
 def rendered(folder):
     (folder / "probe.html").write_text(PROBE)
-    flags = ["--headless", "--no-sandbox", "--allow-file-access-from-files", "--dump-dom"]
+    flags = ["--headless", "--allow-file-access-from-files", "--dump-dom"]
+    flags += ["--no-sandbox"] * (os.geteuid() == 0)  # Chromium will not start as root without it.
     flags += ["--disable-background-networking", f"--user-data-dir={folder / 'profile'}"]
     command = [CHROMIUM, *flags, (folder / "probe.html").as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
@@ -58,14 +62,19 @@ def test_the_page_shows_each_kernel_in_its_colour_and_escapes_names(tmp_path):
     assert not page["overlaps"] and not page["overflows"]
     assert repr(HOSTILE) in page["text"] and '<script>document.title = "pwned"' in page["text"]
     colours = {f"#{name}": colour for name, colour, _ in page["cards"]}
-    assert len(set(colours.values())) == len(report.kernels) > 1
-    assert {tuple(op) for op in page["ops"]} == set(colours.items())
-    for kernel, (_, _, text) in zip(report.kernels, page["cards"], strict=True):
-        assert re.search(r"[\d.]+ [µm]s for [\d,]+ bytes.*\d+% of the copy rate", text)
-        expected = [kernel.schedule.strip(), kernel.source.strip(), *kernel.refusals]
+    assert {tuple(box) for box in page["boxes"]} == set(colours.items())
+    assert sorted(row[0] for row in page["slowest"]) == sorted(colours)
+    shares = [float(row[4].strip(" %")) for row in page["slowest"]]
+    assert shares == sorted(shares, reverse=True) and sum(shares) == pytest.approx(100, abs=0.5)
+    assert "matmul (library call)" in [row[1] for row in page["slowest"]]
+    cards = sorted(card for card in page["cards"] if card[2].startswith("Kernel"))
+    assert len({colour for _, colour, _ in cards}) == len(report.kernels) > 1
+    for kernel, (_, _, text) in zip(report.kernels, cards, strict=True):
+        assert re.search(r"[\d.]+ [µm]s for [\d,]+ bytes.*\d+% of the memory limit", text)
+        expected = [kernel.name, kernel.schedule.strip(), kernel.source.strip(), *kernel.refusals]
         expected += [f"test_report.py:{place.line}" for place in kernel.locations]
         assert all(part in text for part in expected)
-    assert "matmul: it is a library call" in page["cards"][0][2]
+    assert "matmul: it is a library call" in cards[0][2]
 
 
 def test_a_training_step_is_timed_without_being_repeated_on_its_arguments(device, tmp_path):
@@ -76,7 +85,9 @@ def test_a_training_step_is_timed_without_being_repeated_on_its_arguments(device
     x, count = torch.randn(8, device=device, requires_grad=True), torch.zeros((), device=device)
     fusewright.explain(step, x, count).save(tmp_path / "report.html")
     text = (tmp_path / "report.html").read_text()
-    assert count == 0 and "in 2 graphs" in text
+    assert count == 0 and "in 2 graphs, with 1 graph break" in text
+    assert "<title>count\n" in text and "<title>gradient of result 1\n" in text
+    assert "primals" not in text and "tanh_backward" in text
     assert not re.search(r"""(src|href)=["'](?!#)|url\(|@import""", text)
 
 

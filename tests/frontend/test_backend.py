@@ -73,8 +73,9 @@ def test_workloads(workload, dynamic, device):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"mode": "max-autotune"}, "no mode 'max-autotune'"),
-        ({"options": {"triton.cudagraphs": True}}, "no option 'triton.cudagraphs'"),
+        ({"mode": "max-autotuned"}, "no mode 'max-autotuned'"),
+        ({"options": {"triton.cudagraph": True}}, "no option 'triton.cudagraph'"),
+        ({"options": {"triton.cudagraphs": True, "cuda_graphs": False}}, "disagree"),
         ({"options": {"cuda_graphs": "yes"}}, "'cuda_graphs' must be True or False, got 'yes'"),
     ],
 )

@@ -4,8 +4,10 @@ import pytest
 import torch
 from frontend.checking import normal
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import fusewright
+from fusewright.debug import timing
 
 
 def program(x, weight, *, scale):
@@ -56,3 +58,75 @@ def test_repeated_reports_do_not_exhaust_dynamo():
 def test_only_callables_are_accepted():
     with pytest.raises(fusewright.InputError, match="expected a function or a module, got Tensor"):
         fusewright.explain(torch.ones(2))
+
+
+def test_graph_breaks_are_listed_with_their_lines():
+    def branching(x):
+        y = x.sin()
+        return y.cos() if y.sum() > 0 else y.exp()
+
+    report = fusewright.explain(branching, torch.rand(8))
+    (found,) = report.graph_breaks
+    assert "branch" in found.reason
+    assert (found.location.file, found.location.line) == (
+        __file__,
+        branching.__code__.co_firstlineno + 2,
+    )
+    assert "graphs: 2; graph breaks: 1" in str(report)
+    assert not fusewright.explain(torch.sin, torch.rand(8)).graph_breaks
+
+
+def test_gradients_are_put_back():
+    layer, unseen, leaf = nn.Linear(4, 4), nn.Linear(4, 1), normal(3, 4).requires_grad_()
+    layer.bias.grad = kept = torch.ones(4)
+
+    def step(x):
+        torch.compiler.disable(unseen)(layer(x)).sum().backward()
+
+    assert fusewright.explain(step, leaf * 2).library_calls
+    assert [x.grad for x in (leaf, layer.weight, *unseen.parameters())] == [None] * 4
+    assert layer.bias.grad is kept and kept.tolist() == [1] * 4
+
+
+def test_steps_come_slowest_first_with_equal_layers_as_one(device):
+    layers = (nn.Sequential(nn.Linear(64, 64), nn.GELU()) for _ in range(3))
+    model, x = nn.Sequential(*layers).to(device), normal(96, 64, device=device)
+    with torch.no_grad():
+        steps = fusewright.explain(model, x).steps
+    assert [x.seconds for x in steps] == sorted((x.seconds for x in steps), reverse=True)
+    assert sum(x.time_share for x in steps) == pytest.approx(1)
+    (product,) = (x for x in steps if x.kind == "library call")
+    assert (product.name, product.runs, product.modules) == ("linear", 3, ["*.0"])
+    assert product.flops == 3 * 2 * 96 * 64 * 64
+    (kernel,) = (x for x in steps if x.kind == "kernel")
+    assert kernel.name.endswith("gelu") and (kernel.limit, kernel.flops) == ("memory", 0)
+
+
+def test_the_limit_is_the_slower_of_memory_and_arithmetic(monkeypatch):
+    monkeypatch.setattr(timing, "step_seconds", lambda plan, _: [4.0] * len(plan.steps))
+    monkeypatch.setattr(timing, "copy_rate", lambda _: 3 * 4 * 64 * 64)
+    monkeypatch.setattr(timing, "product_rate", lambda *_: 64**3)
+    (step,) = fusewright.explain(torch.mm, normal(64, 64), normal(64, 64)).steps
+    assert (step.limit, step.limit_share) == ("arithmetic", 0.5)
+
+
+@pytest.mark.slow
+def test_the_arithmetic_of_library_calls_is_pytorchs_count():
+    def step(x, weight):
+        y = torch.nn.functional.conv2d(x, weight, padding=1)
+        return torch.autograd.grad((y @ y).sum(), (x, weight))
+
+    inputs = normal(2, 8, 32, 32).requires_grad_(), normal(16, 8, 3, 3).requires_grad_()
+    with FlopCounterMode(display=False) as counter:
+        step(*inputs)
+    assert (
+        sum(x.flops for x in fusewright.explain(step, *inputs).steps) == counter.get_total_flops()
+    )
+
+
+def test_printing_does_not_run_the_users_handlers_again():
+    calls = []
+    with fusewright.override("tanh", lambda x: calls.append(x) or x.tanh()):
+        report = fusewright.explain(lambda x: x.tanh() + 1, normal(4))
+        assert "tanh" in str(report) and len(calls) == 1
+        assert {step.seconds for step in report.steps} == {None}

@@ -128,18 +128,20 @@ def program():
         lambda f, x: make_fx(f)(x),
         lambda f, x: make_fx(f, pre_dispatch=True)(x),
         lambda f, x: torch.jit.trace(f, x),
-        lambda f, x: faked(f, x),
     ],
-    ids=["make_fx", "pre_dispatch", "jit.trace", "fake"],
+    ids=["make_fx", "pre_dispatch", "jit.trace"],
 )
 def test_a_program_is_never_left_out_of_a_record(record, program):
     with pytest.raises(fusewright.InputError, match="the record would miss them"):
         record(lambda x: program(x) + 1, torch.randn(8))
 
 
-def faked(fn, x):
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        return fn(x)
+def test_a_record_on_fake_tensors_holds_a_programs_ops(program):
+    recorded, x = (
+        make_fx(lambda x: program(x) + 1, tracing_mode="fake")(torch.randn(8)),
+        torch.randn(8),
+    )
+    torch.testing.assert_close(recorded(x), x.sin() * 2 + 1)
 
 
 def freed(x):

@@ -15,7 +15,6 @@ import torch
 
 from fusewright.cuda import nvrtc
 from fusewright.cuda.device import H100, Device
-from fusewright.cuda.emitter import ENTRY
 from fusewright.cuda.generator import CudaGenerator
 from fusewright.native import cache, jit
 from fusewright.native.launcher import Entry
@@ -75,11 +74,12 @@ class HostCuda(CudaGenerator):
         )
 
     def compile(self, source):
-        nvrtc.compile_source(source, self.device.capability)
-        parameters = re.search(rf"{ENTRY}\((.*)\)", source)[1].split(", ")
-        types = [p.rsplit(" ", 1)[0] for p in parameters]
+        machine_code = nvrtc.compile_source(source, self.device.capability)
+        entry, parameters = re.search(r"(fusewright_\w+)\((.*)\)", source).groups()
+        assert f"\0{entry}\0".encode() in machine_code
+        types = [p.rsplit(" ", 1)[0] for p in parameters.split(", ")]
         words = ", ".join(f"bits_as<{kind}>(words[{i}])" for i, kind in enumerate(types))
-        caller = f'extern "C" void call(const long long* words) {{ {ENTRY}({words}); }}'
+        caller = f'extern "C" void call(const long long* words) {{ {entry}({words}); }}'
         text = f'#include "hardware.h"\n{nvrtc.header("routines.cuh")}{source}{caller}'
         return _build(text, _CHECKS)
 
@@ -87,6 +87,7 @@ class HostCuda(CudaGenerator):
         assert config.threads <= 1024 and config.scratch_bytes <= self.device.shared_bytes
         assert config.cluster <= self.device.largest_cluster
         launch, library = jit.address_of(_machine().launch), _load(binary)
+        assert config.label.symbol.encode() in binary  # The driver looks a kernel up by this name.
         shape = config.threads, config.cluster, config.scratch_bytes
         call = jit.address_of(library.call)
         return lambda blocks: Entry(launch, struct.pack("5q", call, blocks, *shape), library)

@@ -328,3 +328,9 @@ def test_enums_list_their_members_as_pybind_does():
     assert DataType in enums
     for kind in enums:
         assert getattr(kind, "__entries") == {x.name: (x, None) for x in kind}
+
+
+def test_every_op_has_a_docstring():
+    ops = FusionDefinition.ops
+    assert len(ops.__all__) > 100
+    assert [name for name in ops.__all__ if not getattr(ops, name).__doc__] == []

@@ -22,7 +22,8 @@ def test_names_and_source_lines_stay_out_of_kernels_and_host_code(target, tmp_pa
     with located(Source(HOSTILE, 1, HOSTILE)):
         x = ops.tensor_input(HOSTILE, [symbol("evil", 1)], torch.float32, torch.device("cpu"))
         check = ops.Require(x.shape[0], 100, False, HOSTILE)().node
-        graph = Graph((x,), (x * ops.reduce("sum", x, [0]),), effects=(check,))
+        same = ops.gather(x, [ops.iota(x.shape, 0, x.device)], [0])
+        graph = Graph((x,), (same * ops.reduce("sum", x, [0]),), effects=(check,))
     loaded = bundle_of(reloaded(fusewright.Program(graph), tmp_path)).graph
     assert "evil" in str(loaded) and "evil" in str(loaded.outputs[0].node.source)
     plan, data = compile_graph(loaded, backends_of(target)), torch.arange(3.0)

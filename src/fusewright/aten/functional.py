@@ -14,7 +14,7 @@ from fusewright.aten.attention import KERNELS
 from fusewright.aten.decompositions import decompositions
 from fusewright.aten.gradients import DIFFERENTIATED, REFUSAL
 from fusewright.aten.recorder import BARRIER, DETACHED, WHOLE_LINEAR, annotate_new_nodes
-from fusewright.aten.sources import name_of, source_of
+from fusewright.aten.sources import CALLS, MODULES, name_of, source_of
 from fusewright.aten.storage import writes
 from fusewright.errors import TraceError
 from fusewright.torch_private import tracing
@@ -71,7 +71,7 @@ class _Again(fx.Interpreter):
     def run_node(self, n: fx.Node) -> Any:
         result = super().run_node(n)
         self._fakes.keep_symbols(n, result)
-        meta = {key: n.meta.get(key) for key in ("stack_trace", BARRIER)}
+        meta = {key: n.meta.get(key) for key in ("stack_trace", BARRIER, CALLS, MODULES)}
         annotate_new_nodes(tracing.graph_being_recorded(), meta)
         return result
 

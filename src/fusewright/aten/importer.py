@@ -19,6 +19,7 @@ from fusewright.aten.calls import call_pytorch, laid_out
 from fusewright.aten.emulation import Emulation, is_emulated
 from fusewright.aten.flex_attention import is_flex_attention, lower_flex_attention
 from fusewright.aten.gradients import with_pytorch_gradient
+from fusewright.aten.input_labels import LABEL
 from fusewright.aten.lowering import Call, Unsupported
 from fusewright.aten.lowerings import LOWERINGS
 from fusewright.aten.lowerings.random import is_key_draw
@@ -135,7 +136,9 @@ class _Importer:
         example = node.meta.get("val")
         if isinstance(example, Tensor):
             strides = self.builder.strides_of(node)
-            value = ops.Input(node.name, self.builder.type_of(example), strides)()
+            value = ops.Input(
+                node.meta.get(LABEL, node.name), self.builder.type_of(example), strides
+            )()
             self.values[node] = value
         elif isinstance(example, int | torch.SymInt) and not isinstance(example, bool):
             self.values[node] = self.builder.size(example)

@@ -11,13 +11,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
 from fusewright.aten import unit_sizes
+from fusewright.aten.sources import CALLS, MODULES
 from fusewright.aten.substitutes import SUBSTITUTES
 from fusewright.errors import TraceError
-from fusewright.ir.graph import Source
+from fusewright.ir.graph import GENERATED_CODE, Source
 from fusewright.torch_private import tracing
 from fusewright.torch_private.tracing import Fakes
 
@@ -43,8 +44,8 @@ WHOLE_LINEAR = torch.ops.fusewright.linear.default
 
 
 def user_line(frame: FrameType | None) -> Source:
-    """The innermost frame outside PyTorch and this package."""
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+    """The innermost frame in a file outside PyTorch and this package."""
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES + GENERATED_CODE):
         frame = frame.f_back
     return Source(frame.f_code.co_filename, frame.f_lineno) if frame else Source("<unknown>", 0)
 
@@ -66,6 +67,8 @@ class TraceMode(TorchFunctionMode):
         self.reads_layout = False
         self.possible_copies: list[tuple[fx.Node, fx.Node]] = []
         """The operand and result of each call that copies only if the strides demand it."""
+        self.running: list[tuple[str, type[nn.Module]]] = []
+        """The path and class of each module whose call has not returned yet."""
         self._fakes = fakes
         self._graph = tracing.graph_being_recorded()
 
@@ -86,9 +89,14 @@ class TraceMode(TorchFunctionMode):
             tracing.detach_later_uses(self.stand_in(x))
             self._annotate(user_line(sys._getframe()), reason)
 
-    def _annotate(self, at: Source, barrier: str | None) -> None:
-        stack_trace = f'File "{at.file}", line {at.line}'
-        annotate_new_nodes(self._graph, {"stack_trace": stack_trace, BARRIER: barrier})
+    def _annotate(self, at: Source, barrier: str | None, call: str = "") -> None:
+        meta = {
+            "stack_trace": f'File "{at.file}", line {at.line}',
+            BARRIER: barrier,
+            CALLS: [(call, call)],
+            MODULES: {entry[0]: entry for entry in self.running[-1:]},
+        }
+        annotate_new_nodes(self._graph, meta)
 
     def __torch_function__(
         self,
@@ -147,7 +155,7 @@ class TraceMode(TorchFunctionMode):
                 result = _STAND_IN_CALLS.get(func, func)(*args, **kwargs)
         except tracing.DEPENDS_ON_DATA as error:
             raise depends_on_data(at) from error
-        self._annotate(at, barrier)
+        self._annotate(at, barrier, subject)
         if subject in unit_sizes.MAY_COPY:
             operand = args[0] if args else kwargs["input"]
             if (old := self.node_of(operand)) and (new := self.node_of(result)):

@@ -46,17 +46,22 @@ _SUFFIXES = {
 }
 
 
+@app.callback()
+def before_command(device: Annotated[str | None, typer.Option(hidden=True)] = None) -> None:
+    if device is not None:
+        example = f"fusewright run --device {device} script.py"
+        raise typer.BadParameter(f"it goes after the command: {example}", param_hint="--device")
+
+
 @app.command()
 def explain(
     target: TargetPath,
-    html: Annotated[
-        Path | None, typer.Option(help="Also time each kernel, and save a page.")
-    ] = None,
+    html: Annotated[Path | None, typer.Option(help="Also save a page.")] = None,
     inputs: Inputs = None,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
-    """List the kernels, library calls and fallbacks that the target runs."""
+    """List the kernels, library calls and fallbacks that the target runs, the slowest first."""
     with working(as_json) as progress:
         from fusewright.cli.targets import open_target
 
@@ -64,12 +69,13 @@ def explain(
         progress("compiling")
         with opened.in_force():
             report = fusewright.explain(opened.program, *opened.inputs, **opened.keywords)
+            progress("timing each step")
             if html is not None:
-                progress("timing each kernel")
                 report.save(html)
-    kinds = ("kernels", "library_calls", "fallbacks")
-    facts = {kind: list(map(dataclasses.asdict, getattr(report, kind))) for kind in kinds}
-    finish(as_json, facts, str(report))
+            kinds = ("kernels", "library_calls", "fallbacks", "steps")
+            facts = {kind: list(map(dataclasses.asdict, getattr(report, kind))) for kind in kinds}
+            text = str(report)
+    finish(as_json, facts, text)
 
 
 @app.command()
@@ -171,6 +177,12 @@ def run(
     """Run an nvFuser script, unchanged, on fusewright. Options go before the script."""
     from fusewright.cli.run import run_script
 
+    if device is None and any(x.partition("=")[0] == "--device" for x in arguments or ()):
+        typer.echo(
+            "note: a --device after the script is passed to the script. To have fusewright move "
+            f"its tensors, put it first: fusewright run --device DEVICE {printable(str(script))}",
+            err=True,
+        )
     try:
         run_script(script, device, arguments or ())
     except fusewright.InputError as error:

@@ -14,9 +14,8 @@ from cuda.bindings import driver
 
 from fusewright.cuda import nvrtc
 from fusewright.cuda.device import MAX_THREADS, Device
-from fusewright.cuda.emitter import ENTRY
 from fusewright.errors import FusewrightError
-from fusewright.loops.form import LaunchConfig
+from fusewright.loops.form import UNLABELLED, LaunchConfig
 from fusewright.native import cache as disk
 from fusewright.native import jit
 from fusewright.native.launcher import Entry
@@ -55,7 +54,7 @@ class PrimaryContext:
         self._overlap.value.programmaticStreamSerializationAllowed = 1
 
     def load(self, binary: bytes, config: LaunchConfig) -> Callable[[int], Entry]:
-        kernel = int(self._load(binary, config.scratch_bytes, config.cluster))
+        kernel = int(self._load(binary, config.label.symbol, config.scratch_bytes, config.cluster))
         words = len(config.buffers) + len(config.sizes)
         attributes = int(self._has_hopper_code), self._overlap.getPtr()
 
@@ -68,7 +67,7 @@ class PrimaryContext:
 
         return entry
 
-    def _load(self, binary: bytes, shared_bytes: int, cluster: int) -> Any:
+    def _load(self, binary: bytes, symbol: str, shared_bytes: int, cluster: int) -> Any:
         """Modules are never unloaded: a captured CUDA graph may still launch them."""
         if (key := (binary, shared_bytes, cluster)) in self._kernels:
             return self._kernels[key]
@@ -80,7 +79,7 @@ class PrimaryContext:
         }
         with self._current():
             module = _check(driver.cuModuleLoadData(binary))
-            kernel = _check(driver.cuModuleGetFunction(module, ENTRY.encode()))
+            kernel = _check(driver.cuModuleGetFunction(module, symbol.encode()))
             for name, value in wanted.items():
                 if value:
                     attribute = getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
@@ -91,10 +90,10 @@ class PrimaryContext:
         """Cards of one model differ in how their multiprocessors are grouped, so ask."""
         binary = disk.compiled(
             nvrtc.fingerprint(self._capability),
-            f"KERNEL({MAX_THREADS}, 1) {ENTRY}() {{}}",
+            f"KERNEL({MAX_THREADS}, 1) {UNLABELLED.symbol}() {{}}",
             lambda text: nvrtc.compile_source(text, self._capability),
         )
-        kernel = self._load(binary, shared_bytes, _LARGEST_CLUSTER)
+        kernel = self._load(binary, UNLABELLED.symbol, shared_bytes, _LARGEST_CLUSTER)
         for size in range(2, _LARGEST_CLUSTER + 1):
             config, attribute = driver.CUlaunchConfig(), driver.CUlaunchAttribute()
             attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION

@@ -16,8 +16,6 @@ from fusewright.loops import form as loops
 from fusewright.loops.form import Address, Immediate, LoopFunction, Operand, Register, Variable
 from fusewright.ops import FUNCTIONS
 
-ENTRY = "fusewright_kernel"
-
 _SPELLINGS = {
     # Terms that cancel may each be beyond the index type, so they must wrap around.
     "index_add": "({U}){0} + ({U}){1}",
@@ -85,7 +83,7 @@ class _CudaEmitter:
         parameters += [f"i64 size{number}" for number in range(len(function.config.sizes))]
         cluster = f" CLUSTER({function.config.cluster})" if function.config.cluster > 1 else ""
         bounds = f"KERNEL({function.config.threads}, {function.resident_blocks or 0})"
-        return f"{bounds}{cluster} {ENTRY}({', '.join(parameters)}) {{"
+        return f"{bounds}{cluster} {function.config.label.symbol}({', '.join(parameters)}) {{"
 
     def _line(self, text: str) -> None:
         self._lines.append("  " * self._depth + text)
@@ -132,6 +130,8 @@ class _CudaEmitter:
                     self._line(f"{self._guard(source, lane)}copy_async<{width}>({places});")
             case loops.Check(result, value, failed, fault):
                 problem = fault.name.lower().replace("_", " ")
+                if lookups := self._function.config.label.lookups:
+                    problem += f" in {lookups}"
                 self._line(f'if ({" | ".join(self._of(failed, failed.lanes))}) fail("{problem}");')
                 self._lanes[result] = self._of(value, result.lanes)
             case loops.Assign(variable, value):

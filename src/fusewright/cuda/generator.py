@@ -49,6 +49,7 @@ class CudaGenerator:
             overlaps_launches=True,
             adds_bias_apart=True,
             convolves_in_tf32=True,
+            labels_kernels=True,
         )
 
     def reducer(self, values: Values, group: ThreadGroup) -> WarpReducer:

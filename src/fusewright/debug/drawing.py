@@ -1,16 +1,30 @@
-"""A graph as SVG, in layers from its inputs down."""
+"""The steps of a plan as SVG, in layers from its inputs down."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from html import escape
 
-from fusewright import ops
-from fusewright.ir.graph import Graph, Node
+from fusewright.debug.steps import StepReport
+from fusewright.export.bundle import label_of
+from fusewright.ir.graph import HOST
+from fusewright.ir.scalar import Buffer, Load
+from fusewright.runtime.instructions import LaunchKernel, Work
+from fusewright.runtime.plan import Plan
 
-_WIDTH, _HEIGHT, _COLUMN, _ROW, _MARGIN = 132, 34, 144, 54, 12
-_LABEL_LENGTH = 19
+_WIDTH, _HEIGHT, _COLUMN, _ROW, _MARGIN = 184, 34, 196, 54, 12
+_LABEL_LENGTH = 26
+
+
+@dataclass(frozen=True, eq=False)
+class _Box:
+    name: str
+    caption: str
+    kind: str
+    number: int | None = None
+    """Of the step that it links to."""
 
 
 def kernel_colour(number: int) -> str:
@@ -18,48 +32,59 @@ def kernel_colour(number: int) -> str:
     return f"hsl({(210 + 137.5 * (number - 1)) % 360:.0f} 70% 83%)"
 
 
-def draw(graph: Graph, kernels: Mapping[Node, Sequence[int]]) -> str:
-    """`kernels` gives the numbers of the kernels that compute each node. Constants are left out."""
-    constants: set[Node] = set()
-    for node in graph.nodes:
-        is_view = isinstance(node.op, ops.View) and not isinstance(node.op, ops.Materialize)
-        if isinstance(node.op, ops.Full | ops.Require) or (
-            is_view and node.operands[0].node in constants
-        ):
-            constants.add(node)
-    nodes = [node for node in graph.nodes if node not in constants]
-    sources = {
-        n: list(dict.fromkeys(x.node for x in n.operands if x.node not in constants)) for n in nodes
+def draw(plan: Plan, steps: Sequence[tuple[int, Work, StepReport]]) -> str:
+    """Each step comes with its number. An edge leads from a buffer's last writer to a reader."""
+    writers = {
+        plan.fused.buffer_of(x): _Box(label_of(x), str(x.type).partition(" on ")[0], "input")
+        for x in plan.graph.inputs
+        if x.device != HOST
     }
+    sources: dict[_Box, list[_Box]] = {box: [] for box in writers.values()}
+    for number, step, report in steps:
+        kind = "fused" if report.kind == "kernel" else "library"
+        box = _Box(report.name, next(iter(report.modules), report.kind), kind, number)
+        read, written = _buffers(step)
+        sources[box] = list(dict.fromkeys(writers[x] for x in read if x in writers))
+        writers |= dict.fromkeys(written, box)
     places = _places(sources)
     width = max((x for x, _ in places.values()), default=0) + _WIDTH + _MARGIN
     height = max((y for _, y in places.values()), default=0) + _HEIGHT + _MARGIN
-    edges = (_edge(places[source], places[node]) for node in nodes for source in sources[node])
-    boxes = (_box(node, *places[node], kernels.get(node, ())) for node in nodes)
+    edges = (_edge(places[source], places[box]) for box in sources for source in sources[box])
+    boxes = (_svg(box, *places[box]) for box in sources)
     size = f'width="{width}" height="{height}" viewBox="0 0 {width} {height}"'
     return f'<svg {size} aria-label="The graph">{"".join(edges)}{"".join(boxes)}</svg>'
 
 
-def _places(sources: Mapping[Node, Sequence[Node]]) -> dict[Node, tuple[int, int]]:
-    rows: dict[Node, int] = {}
-    for node, above in sources.items():
-        rows[node] = 1 + max((rows[source] for source in above), default=-1)
-    # Each node then sinks to just above its first reader, which keeps weights beside their use.
-    ceilings: dict[Node, int] = {}
-    for node in reversed(list(sources)):
-        rows[node] = ceilings.get(node, rows[node])
-        for source in sources[node]:
-            ceilings[source] = min(ceilings.get(source, rows[node]), rows[node] - 1)
-    layers: dict[int, list[Node]] = defaultdict(list)
-    for node in sources:
-        layers[rows[node]].append(node)
-    columns: dict[Node, int] = {}
+def _buffers(step: Work) -> tuple[Sequence[Buffer], Sequence[Buffer]]:
+    """Those that it reads, and those that it writes."""
+    if not isinstance(step, LaunchKernel):
+        return [x.buffer for x in step.operands], step.results
+    kernel = step.runner.kernel
+    actual = dict(zip(kernel.buffers, step.buffers, strict=True))
+    read = [actual[x.buffer] for part in kernel.parts for x in part.find(Load)]
+    return read, [actual[x.buffer] for part in kernel.parts for x in part.stores]
 
-    def pull(node: Node) -> float:
-        return min((columns[source] for source in sources[node]), default=float("inf"))
+
+def _places(sources: Mapping[_Box, Sequence[_Box]]) -> dict[_Box, tuple[int, int]]:
+    rows: dict[_Box, int] = {}
+    for box, above in sources.items():
+        rows[box] = 1 + max((rows[source] for source in above), default=-1)
+    # Each box then sinks to just above its first reader, which keeps weights beside their use.
+    ceilings: dict[_Box, int] = {}
+    for box in reversed(list(sources)):
+        rows[box] = ceilings.get(box, rows[box])
+        for source in sources[box]:
+            ceilings[source] = min(ceilings.get(source, rows[box]), rows[box] - 1)
+    layers: dict[int, list[_Box]] = defaultdict(list)
+    for box in sources:
+        layers[rows[box]].append(box)
+    columns: dict[_Box, int] = {}
+
+    def pull(box: _Box) -> float:
+        return min((columns[source] for source in sources[box]), default=float("inf"))
 
     for row in sorted(layers):
-        columns |= {node: column for column, node in enumerate(sorted(layers[row], key=pull))}
+        columns |= {box: column for column, box in enumerate(sorted(layers[row], key=pull))}
     return {n: (_MARGIN + columns[n] * _COLUMN, _MARGIN + rows[n] * _ROW) for n in sources}
 
 
@@ -78,23 +103,20 @@ def _edge(start: tuple[int, int], end: tuple[int, int]) -> str:
     return f'<path d="{leaving}V{bottom - step}{arriving}"/>'
 
 
-def _box(node: Node, x: int, y: int, kernels: Sequence[int]) -> str:
-    op = node.op
-    is_given = isinstance(op, ops.Input | ops.Weight)
-    name = getattr(op, "label", op.name.removeprefix("aten.").removesuffix(".default"))
-    kind = "input" if is_given else "library" if isinstance(op, ops.LibraryCall) else "view"
-    where = f"kernel {', '.join(map(str, kernels))}" if kernels else kind
-    fill = f' style="fill:{kernel_colour(kernels[0])}"' if kernels else ""
-    details = [name, *(str(result.type) for result in node.results), str(node.source or "")]
-    box = (
-        f'<g class="{"fused" if kernels else kind}" transform="translate({x} {y})">'
-        f"<title>{escape(chr(10).join(details))}</title>"
-        f'<rect width="{_WIDTH}" height="{_HEIGHT}" rx="{16 if is_given else 4}"{fill}/>'
-        f'<text x="{_WIDTH // 2}" y="14">{escape(_shortened(name))}</text>'
-        f'<text class="where" x="{_WIDTH // 2}" y="27">{escape(_shortened(where))}</text></g>'
+def _svg(box: _Box, x: int, y: int) -> str:
+    fill = f' style="fill:{kernel_colour(box.number or 0)}"' if box.kind == "fused" else ""
+    shape = (
+        f'<g class="{box.kind}" transform="translate({x} {y})">'
+        f"<title>{escape(box.name)}\n{escape(box.caption)}</title>"
+        f'<rect width="{_WIDTH}" height="{_HEIGHT}" rx="{4 if box.number else 16}"{fill}/>'
+        f'<text x="{_WIDTH // 2}" y="14">{escape(_shortened(box.name))}</text>'
+        f'<text class="where" x="{_WIDTH // 2}" y="27">{escape(_shortened(box.caption))}</text></g>'
     )
-    return f'<a href="#kernel-{kernels[0]}">{box}</a>' if kernels else box
+    return f'<a href="#step-{box.number}">{shape}</a>' if box.number else shape
 
 
 def _shortened(text: str) -> str:
-    return text if len(text) <= _LABEL_LENGTH else f"…{text[1 - _LABEL_LENGTH :]}"
+    """The end of a path tells it from others, and so does the start of a kernel's name."""
+    if len(text) <= _LABEL_LENGTH:
+        return text
+    return f"…{text[1 - _LABEL_LENGTH :]}" if "." in text else f"{text[: _LABEL_LENGTH - 1]}…"

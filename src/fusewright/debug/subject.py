@@ -34,6 +34,7 @@ class Divergence:
 
     def __str__(self) -> str:
         place = f"\n  at {self.source}" if self.source else ""
+        place += f", in {self.source.module}" if self.source and self.source.module else ""
         return f"{self.op} is wrong in the stage {self.stage!r}: {self.message}{place}"
 
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -181,16 +181,18 @@ class Signature:
     result: Tree
     fixed_layout: bool = False
     """Whether the results may depend on the arguments' strides, so no others can be accepted."""
+    leaf_count: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        # Dynamo traces `flatten`, and cannot trace a cached property.
+        count = sum(1 for parameter in self.parameters for _ in leaf_paths(parameter.tree))
+        object.__setattr__(self, "leaf_count", count)
 
     @classmethod
     def flat(cls, names: Sequence[str], outputs: int) -> Signature:
         """Takes a graph's inputs one by one, and returns a list."""
         parameters = tuple(CallParameter(name, i, Leaf(i)) for i, name in enumerate(names))
         return cls(parameters, Branch("list", tuple(map(Leaf, range(outputs)))))
-
-    @cached_property
-    def leaf_count(self) -> int:
-        return sum(1 for parameter in self.parameters for _ in leaf_paths(parameter.tree))
 
     @property
     def is_flat(self) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from fusewright.aten import recomputation
 from fusewright.aten.attention_forms import simplify_attention
 from fusewright.aten.cross_entropy import shorten_cross_entropy
 from fusewright.aten.decompositions import decompositions
+from fusewright.aten.input_labels import inherit_labels
 from fusewright.aten.max_pool import save_byte_positions
 from fusewright.aten.regions import inline_regions
 from fusewright.aten.saved_layouts import mark_saved_images
@@ -25,6 +26,7 @@ from fusewright.frontend.input_views import viewing_inputs
 from fusewright.frontend.linear_loss.matching import chunk_linear_losses
 from fusewright.frontend.settings import Settings
 from fusewright.runtime.executable import Arguments
+from fusewright.runtime.labels import Place
 from fusewright.runtime.overlap import OverlapError
 from fusewright.runtime.plan import Boxed
 from fusewright.torch_private import dynamo, wrappers
@@ -66,6 +68,7 @@ def trace_module(
     needs_wrapper = True
 
     def add(graph: fx.GraphModule, role: Role) -> Boxed:
+        inherit_labels(graph, module)
         graphs.append(CompiledGraph(graph, role, name, settings, observer))
         return _boxed(graphs[-1])
 
@@ -116,10 +119,11 @@ def assemble(
     name: str,
     settings: Settings,
     plans: Sequence[StoredPlan | None] = (None, None),
+    moves: Mapping[Place, Place] | None = None,
 ) -> Callable[..., Any]:
     """`module` gives Dynamo's graph, which is needed only for arguments that overlap."""
     pairs = zip(traced.graphs, plans, strict=False)
-    graphs = [CompiledGraph.restored(stored, plan, name, settings) for stored, plan in pairs]
+    graphs = [CompiledGraph.restored(x, plan, name, settings, moves or {}) for x, plan in pairs]
     if traced.wrapper is None:
         return graphs[0].as_function()
     wrapped = wrappers.rebuilt(traced.wrapper, *map(_boxed, graphs))

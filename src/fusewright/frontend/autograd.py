@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -68,6 +69,8 @@ class Differentiable:
         outputs = tuple(i for i in self.split.outputs if grads[i] is not None)
         if outputs not in self._backward:
             backward = self.split.backward(outputs)
+            for node in backward.graph.nodes:  # So that profilers tell the two passes apart.
+                node.source = node.source and replace(node.source, is_backward=True)
             self._backward[outputs] = (
                 self._executable_for(backward.graph, arguments=Arguments.SAVED),
                 backward.inputs,

@@ -51,7 +51,8 @@ def compile_module(
     if reason := dynamo.recompile_reason():
         logger.info("compiling %s again: %s", name, reason)
     slot = None if observer else slot_for(module, inputs, settings, name)
-    if slot and (found := slot.load(lambda x: assemble(x, lambda: module, name, settings))):
+    restore = partial(assemble, module=lambda: module, name=name, settings=settings)
+    if slot and (found := slot.load(lambda traced, moves: restore(traced, moves=moves))):
         logger.info("found %s in the cache", name)
         return found
     with progress(f"tracing {name}"):

@@ -28,6 +28,8 @@ from fusewright.runtime import plan_cache
 from fusewright.runtime.cuda_graphs import replayer_for
 from fusewright.runtime.driver import compile_graph
 from fusewright.runtime.executable import Arguments, CallPolicy, Executable
+from fusewright.runtime.instructions import LaunchKernel
+from fusewright.runtime.labels import Place, moved, relocated
 from fusewright.runtime.plan import Boxed, Plan
 from fusewright.runtime.progress import progress
 from fusewright.runtime.serialization import dump_graph, dump_plan, load_graph, load_plan
@@ -96,19 +98,28 @@ class CompiledGraph:
         self._imported: Imported | None = None
         self._stored: StoredGraph | None = None
         self._given_plan: StoredPlan | None = None
+        self._moves: Mapping[Place, Place] = {}
         self._executable: Executable | None = None
         self._lock = threading.Lock()
         self._run: Boxed = self._first_call
 
     @classmethod
     def restored(
-        cls, stored: StoredGraph, plan: StoredPlan | None, name: str, settings: Settings
+        cls,
+        stored: StoredGraph,
+        plan: StoredPlan | None,
+        name: str,
+        settings: Settings,
+        moves: Mapping[Place, Place],
     ) -> CompiledGraph:
-        """`plan` is used if it was made for this kind of machine and these modes."""
+        """`plan` is used if it was made for this kind of machine and these modes.
+
+        `moves` says where the lines that the stored graph names are now.
+        """
         compiled = cls(None, stored.role, name, settings)
         with torch_private.real_tensors():
             compiled._imported = Imported(load_graph(stored.data), stored.constants, {}, Sizes())
-        compiled._stored, compiled._given_plan = stored, plan
+        compiled._stored, compiled._given_plan, compiled._moves = stored, plan, moves
         return compiled
 
     def stored(self) -> StoredGraph:
@@ -175,7 +186,7 @@ class CompiledGraph:
 
     def _compile(self) -> tuple[Executable, Boxed]:
         imported, role = self._import(), self.role
-        _log_fallbacks(imported.graph)
+        _log_fallbacks(imported.graph, self._moves)
         graph, observer = imported.graph, self._observer
         replay = partial(
             replayer_for,
@@ -207,7 +218,10 @@ class CompiledGraph:
         given, identity = self._given_plan, self._stored.identity(self._settings)
         if given is not None and given.key == plan_cache.plan_key(graph, identity):
             return load_plan(given.data)
-        return plan_cache.cached_plan(graph, identity, self._plan)
+        plan = plan_cache.cached_plan(graph, identity, self._plan)
+        if self._moves and any(x.checks for x in plan.steps if isinstance(x, LaunchKernel)):
+            return plan.with_instructions(relocated(plan.instructions, self._moves))
+        return plan
 
     def _plan(self, graph: Graph) -> Plan:
         role = self.role
@@ -229,7 +243,9 @@ class CompiledGraph:
         ) from fault
 
 
-def _log_fallbacks(graph: Graph) -> None:
+def _log_fallbacks(graph: Graph, moves: Mapping[Place, Place]) -> None:
     for node in graph.nodes:
         if isinstance(node.op, LibraryCall) and node.op.fallback_reason:
-            logger.info("%s runs in PyTorch: %s", node.source, node.op.fallback_reason)
+            logger.info(
+                "%s runs in PyTorch: %s", moved(node.source, moves), node.op.fallback_reason
+            )

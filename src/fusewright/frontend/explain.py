@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -11,19 +10,27 @@ import torch
 from torch import Tensor, fx, nn
 
 from fusewright import torch_private
-from fusewright.debug.explain import Report
+from fusewright.aten.input_labels import label_arguments
+from fusewright.aten.sources import innermost_frame
+from fusewright.debug.explain import GraphBreak, Report
 from fusewright.errors import InputError
 from fusewright.frontend.backend import compile_module
+from fusewright.frontend.compiled import Observer
 from fusewright.frontend.program import Program, subject_of
+from fusewright.frontend.restoring import restoring
 from fusewright.frontend.settings import Settings
+from fusewright.frontend.trace import parameter_names
+from fusewright.frontend.watch import values_in
+from fusewright.ir.graph import Source
+from fusewright.runtime.plan import Plan
 from fusewright.torch_private import dynamo
 
 
 def explain(function: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Report:
     """What `torch.compile(function, backend="fusewright")(*inputs, **keywords)` would run.
 
-    The function is called once. Tensor arguments, a module's buffers and the random generators
-    are put back afterwards. A backward pass is included if the function runs one.
+    The function is called once. Tensor arguments, a module's buffers, gradients and the random
+    generators are put back afterwards. A backward pass is included if the function runs one.
     """
     if not callable(function):
         raise InputError(f"explain: expected a function or a module, got {type(function).__name__}")
@@ -34,17 +41,34 @@ def explain(function: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> R
         return report
     tensors = [x for x in torch_private.leaves((inputs, keywords)) if isinstance(x, Tensor)]
     tensors += function.buffers() if isinstance(function, nn.Module) else []
-    with dynamo.without_recompile_limit(), _restoring(tensors):
-        reporting(function, report, dynamic=False)(*inputs, **keywords)
+    with (
+        dynamo.without_recompile_limit(),
+        dynamo.recording_breaks() as breaks,
+        restoring(tensors) as gradients,
+    ):
+        gradients.keep(values_in([function, inputs, keywords, *_globals_named_by(function)]))
+
+        def observe(plan: Plan, arguments: Sequence[Any]) -> None:
+            gradients.keep(arguments)
+            report.observe(plan, arguments)
+
+        _observed(function, observe, dynamic=False)(*inputs, **keywords)
+    report.graph_breaks += dict.fromkeys(_graph_break(*found) for found in breaks)
     return report
 
 
 def reporting(function: Callable[..., Any], report: Report, **options: Any) -> Callable[..., Any]:
     """`function` compiled so that each run is added to `report`. Options are `torch.compile`'s."""
+    return _observed(function, report.observe, **options)
 
+
+def _observed(
+    function: Callable[..., Any], observer: Observer, **options: Any
+) -> Callable[..., Any]:
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         name = getattr(function, "__qualname__", type(function).__name__)
-        return compile_module(module, inputs, Settings(), report.observe, name)
+        label_arguments(module, parameter_names(function))
+        return compile_module(module, inputs, Settings(), observer, name)
 
     def entry(*inputs: Any, **keywords: Any) -> Any:
         return function(*inputs, **keywords)
@@ -56,17 +80,14 @@ def reporting(function: Callable[..., Any], report: Report, **options: Any) -> C
     return torch.compile(fresh, backend=backend, **options)
 
 
-@contextlib.contextmanager
-def _restoring(tensors: Sequence[Tensor]) -> Iterator[None]:
-    # An expanded tensor cannot be written, so it cannot have changed.
-    writable = [x for x in tensors if x.layout is torch.strided and 0 not in x.stride()]
-    copies = [x.detach().clone() for x in writable]
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    try:
-        with torch.random.fork_rng(devices):
-            yield
-    finally:
-        for x, copy in zip(writable, copies, strict=True):
-            if x.shape == copy.shape and not torch.equal(x, copy):
-                with torch.inference_mode(x.is_inference()):
-                    x.detach().copy_(copy)
+def _globals_named_by(function: Callable[..., Any]) -> Iterator[object]:
+    function = getattr(function, "__func__", function)
+    if isinstance(function, types.FunctionType):
+        yield from map(function.__globals__.get, function.__code__.co_names)
+
+
+def _graph_break(reason: str, stack_trace: str) -> GraphBreak:
+    file, line = innermost_frame(stack_trace)
+    summary = reason.strip().splitlines()[0]
+    summary = "Data-dependent branching" if summary.startswith("generic_jump") else summary
+    return GraphBreak(summary, Source(file, line) if line and file != __file__ else None)

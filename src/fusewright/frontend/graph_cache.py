@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import logging
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
 
+from fusewright.aten.sources import source_of
 from fusewright.frontend.compiled import StoredGraph
 from fusewright.frontend.settings import Settings
 from fusewright.native import cache
 from fusewright.runtime import plan_cache
+from fusewright.runtime.labels import Place, place_of
 from fusewright.torch_private import modes, wrappers
 from fusewright.torch_private.captures import Capture
 
@@ -40,18 +42,31 @@ class CacheSlot:
     def __init__(self, module: fx.GraphModule, inputs: Sequence[Any], settings: Settings) -> None:
         self._capture = capture = Capture(module, inputs)
         devices = sorted(map(describe_device, capture.devices))
-        self._key = plan_cache.key_of(settings, devices, modes.tracing_modes(), capture.lines)
+        # An edit that only moves lines keeps the key, and `load` says where each has gone.
+        graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
+        sources = [source_of(x) for graph in graphs for x in graph.nodes if x.op.startswith("call")]
+        self._places: dict[Place, int] = {}
+        written = [
+            (x.call, x.layer, self._places.setdefault(place_of(x), len(self._places)))
+            for x in sources
+        ]
+        self._key = plan_cache.key_of(
+            settings, devices, modes.tracing_modes(), capture.lines, written
+        )
         self._number = 0
 
-    def load(self, assemble: Callable[[Traced], Callable[..., Any]]) -> Callable[..., Any] | None:
+    def load(
+        self, assemble: Callable[[Traced, Mapping[Place, Place]], Callable[..., Any]]
+    ) -> Callable[..., Any] | None:
         """Stops at the first free or unreadable alternative, which `store` then fills."""
         for self._number in range(MAX_ALTERNATIVES):
             if (data := cache.read(self._entry_key())) is None:
                 return None
             try:
-                guards, traced = pickle.loads(data)
+                guards, places, traced = pickle.loads(data)
                 if self._capture.admits(guards):
-                    compiled = assemble(traced)
+                    pairs = zip(places, self._places, strict=True)
+                    compiled = assemble(traced, {old: new for old, new in pairs if old != new})
                     self._capture.assume(guards)
                     wrappers.count_hit()
                     return compiled
@@ -62,7 +77,8 @@ class CacheSlot:
 
     def store(self, traced: Traced, name: str) -> None:
         try:
-            plan_cache.store(self._entry_key(), pickle.dumps((self._capture.new_guards(), traced)))
+            entry = self._capture.new_guards(), list(self._places), traced
+            plan_cache.store(self._entry_key(), pickle.dumps(entry))
         except Exception as error:  # PyTorch cannot put every guard in terms of the arguments.
             logger.info("%s is not cached: %s", name, error)
 

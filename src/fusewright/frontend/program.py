@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.autograd.forward_ad import unpack_dual
+from torch.compiler import is_dynamo_compiling
 
 from fusewright import ops
 from fusewright.debug.check import check_if_asked
@@ -27,6 +28,8 @@ from fusewright.export.bundle import (
 from fusewright.export.saved import files
 from fusewright.export.structure import Branch, Leaf, Signature, build
 from fusewright.frontend.autograd import Differentiable
+from fusewright.frontend.dynamo_calls import entry_point, inlined_program, new_key, prepare_dynamo
+from fusewright.frontend.inlining import PlainGraph
 from fusewright.frontend.state import State
 from fusewright.ir.graph import Graph
 from fusewright.ops.binding import bindings
@@ -36,7 +39,8 @@ from fusewright.runtime.cuda_graphs import replayer_for
 from fusewright.runtime.driver import compile_graph
 from fusewright.runtime.executable import Arguments, CallPolicy, Executable
 from fusewright.runtime.overrides import HANDLERS
-from fusewright.torch_private import is_forward_ad_on, without_autocast
+from fusewright.torch_private import is_faking, is_forward_ad_on, without_autocast
+from fusewright.torch_private.inlining import may_be_transformed
 
 if TYPE_CHECKING:
     from fusewright.debug.subject import AtenGraph, Subject
@@ -73,8 +77,15 @@ class Program:
         )
         self._quick: Callable[..., list[Any] | None] | None = None
         """The built-in plan, if the positional arguments are all that it needs."""
+        self._key = new_key(self)
+        self._held = [node.op.tensor for node in graph.nodes if isinstance(node.op, ops.Weight)]
+        self._plain: PlainGraph | None = None
 
+    @entry_point
     def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:
+        if is_dynamo_compiling() and prepare_dynamo():
+            arguments = *self._arguments(inputs, keywords), *self._held
+            return build(self._signature.result, inlined_program(self._key, *arguments))
         quick = self._quick
         if quick is not None and not (keywords or HANDLERS or is_forward_ad_on()):
             if is_grad_enabled():
@@ -196,11 +207,14 @@ class Program:
 
     def _call(self, inputs: Sequence[Any], keywords: dict[str, Any]) -> Any:
         arguments = self._arguments(inputs, keywords)
-        if is_forward_ad_on() and any(map(_has_tangent, arguments)):
-            raise GradientError(
-                "a program has no forward-mode derivative, and would drop the tangent",
-                hint="program.replay runs the ops in PyTorch, which keeps it",
-            )
+        if may_be_transformed():
+            if is_faking():
+                return self._result(self._inlined([*arguments, *self._held]))
+            if is_forward_ad_on() and any(map(_has_tangent, arguments)):
+                raise GradientError(
+                    "a program has no forward-mode derivative, and would drop the tangent",
+                    hint="program.replay runs the ops in PyTorch, which keeps it",
+                )
         if is_grad_enabled():
             needed = tuple(i for i, x in enumerate(arguments) if getattr(x, "requires_grad", False))
             if needed:
@@ -209,6 +223,18 @@ class Program:
         if self._quick is None and not HANDLERS:
             self._quick = self._shortcut()
         return self._result(outputs)
+
+    def _inlined(self, arguments: Sequence[Any]) -> list[Any]:
+        if self._plain is None:
+            self._plain = PlainGraph(self._graph, fixed_layout=self._signature.fixed_layout)
+        return self._plain(arguments)
+
+    def _alone(self, arguments: Sequence[Any]) -> list[Any]:
+        given = list(arguments[: len(self._graph.inputs)])
+        needed = tuple(i for i, x in enumerate(given) if getattr(x, "requires_grad", False))
+        if needed and is_grad_enabled():
+            return self._run_differentiably(given, needed)
+        return self._executable(given)
 
     def _run_differentiably(self, arguments: list[Any], needed: tuple[int, ...]) -> list[Any]:
         if needed not in self._differentiable:

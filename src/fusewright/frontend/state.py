@@ -29,6 +29,7 @@ class State:
     ) -> None:
         """A tensor has an entry for each place that holds it. A guard's value may not change."""
         self.names = list(tensors)
+        self.entries, self.guards = dict(tensors), list(guards)
         self._tensors = [entries[0][:2] for entries in tensors.values()]
         self._ties = [(entries[0], tie) for entries in tensors.values() for tie in entries[1:]]
         # Most guards are on tables of hooks that must stay empty, which one `any` can check.
@@ -37,7 +38,12 @@ class State:
             [x.table for x in self._empty],
             [x.key for x in self._empty],
         )
-        self._guards = [x[:] for x in guards if not _is_empty_table(x)]
+        # Copies are marked here, because Dynamo 2.11 cannot trace `is` on two dictionaries.
+        self._guards = [
+            (*x, x.table.get(x.key, ABSENT) is not x.value)
+            for x in guards
+            if not _is_empty_table(x)
+        ]
 
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor]) -> State:
@@ -53,8 +59,9 @@ class State:
     def read(self) -> list[Any]:
         if self._empty and any(map(dict.get, *self._empty_places)):
             _changed(next(x.name for x in self._empty if x.table.get(x.key)))
-        for table, key, value, name in self._guards:
-            if (now := table.get(key, ABSENT)) is not value:
+        for table, key, value, name, is_copy in self._guards:
+            now = table.get(key, ABSENT)
+            if is_copy or now is not value:
                 try:
                     is_same = bool(value == now)
                 except (RuntimeError, ValueError):  # Tensors and arrays compare by element.

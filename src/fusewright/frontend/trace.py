@@ -135,6 +135,21 @@ def _program(
     return Program(graph, signature, state, AtenGraph(module, imported))
 
 
+def parameter_names(function: Callable[..., Any]) -> list[str]:
+    """Of the parameters that can be given by position."""
+    try:
+        declared = inspect.signature(
+            function.forward if isinstance(function, nn.Module) else function
+        )
+        return [
+            name
+            for name, parameter in declared.parameters.items()
+            if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+        ]
+    except (TypeError, ValueError):
+        return []
+
+
 def _parameters(
     function: Callable[..., Any],
     inputs: Sequence[Any],
@@ -142,17 +157,7 @@ def _parameters(
     leaves: list[Any],
 ) -> tuple[CallParameter, ...]:
     """Names and positions come from the function, so later calls may use either."""
-    try:
-        declared = inspect.signature(
-            function.forward if isinstance(function, nn.Module) else function
-        )
-        names = [
-            name
-            for name, parameter in declared.parameters.items()
-            if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
-        ]
-    except (TypeError, ValueError):
-        names = []
+    names = parameter_names(function)
     given: list[tuple[str, int | None, Any]] = [
         (names[i] if i < len(names) else f"arg{i}", i, x) for i, x in enumerate(inputs)
     ]

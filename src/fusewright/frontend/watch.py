@@ -42,6 +42,8 @@ class Watch:
         self._snapshots: dict[int, Snapshot] = {}
         self._codes: set[CodeType] = set()
         self._prefixes: set[str] = set()
+        self._inner: dict[State, None] = {}
+        """Of the programs that were called. What they follow and assume, the new one does too."""
         if isinstance(root := getattr(function, "__self__", function), nn.Module):
             self._add_module(root, "")
         self._add(function, "" if isinstance(root, nn.Module) else "self")
@@ -58,9 +60,15 @@ class Watch:
                 module = frame.f_locals["self"]
                 if module not in self.modules:
                     self._add_module(module, unique_name(type(module).__name__, self._prefixes))
+                if event == "call":
+                    mode.running.append((self.modules[module], type(module)))
+                elif event == "return":
+                    mode.running.pop()
                 if event == "return" and tracing.has_backward_hooks(module):
                     for x in torch_private.leaves(value):
                         mode.refuse_gradient(x, f"{type(module).__name__} with its backward hook")
+            elif frame.f_code is State.read.__code__:
+                self._inner[frame.f_locals["self"]] = None
             elif event == "call" and frame.f_code not in self._codes:
                 self._enter(frame)
 
@@ -111,10 +119,14 @@ class Watch:
                     if isinstance(x, Tensor):
                         name = f"{path}.{key}" if path else key
                         owners.setdefault(id(x), []).append(StateEntry(table, key, x, name))
+        for state in self._inner:
+            for entries, x in zip(state.entries.values(), state.read(), strict=True):
+                owners.setdefault(id(x), list(entries))
         for guard in guards:
             if isinstance(guard.value, Tensor):
                 owners.setdefault(id(guard.value), [guard._replace(name="captured")])
         guards = [guard for guard in guards if not isinstance(guard.value, Tensor)]
+        guards += (guard for state in self._inner for guard in state.guards)
         if self.modules:
             table = vars(nn.modules.module)
             for key, label in tracing.MODULE_HOOKS.items():

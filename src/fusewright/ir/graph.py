@@ -26,6 +26,9 @@ HOST = torch.device("meta")
 MAIN_MEMORY = torch.device("cpu")
 """The device of the tensors that the host can read without waiting."""
 
+GENERATED_CODE = ("<string>", "<eval_with_key>")
+"""How the file names of code that was made from text begin. A reader cannot open such a file."""
+
 OPERATORS: dict[str, Callable[..., Value]] = {}
 """Builders of the elementwise ops by name. `ops` fills it; `Value`'s operators read it."""
 
@@ -69,6 +72,13 @@ class Source:
     file: str
     line: int
     origin: str = ""
+    call: str = dataclasses.field(default="", compare=False)
+    """The function that the user called, such as `layer_norm`. It is empty in a loaded program."""
+    module: str = dataclasses.field(default="", compare=False)
+    """The path of the innermost module, such as `layers.0.mlp`."""
+    layer: str = dataclasses.field(default="", compare=False)
+    """That module's class in snake case, unless it is one of PyTorch's."""
+    is_backward: bool = dataclasses.field(default=False, compare=False)
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}" + (f" ({self.origin})" if self.origin else "")
@@ -139,6 +149,12 @@ class Op(HoldsSizes):
 
 def snake_case(name: str) -> str:
     return re.sub(r"\B(?=[A-Z])", "_", name).lower()
+
+
+def short_name(operator: str) -> str:
+    """`layer_norm` for `aten.native_layer_norm.default`."""
+    parts = operator.split(".")
+    return parts[len(parts) > 1].strip("_").removeprefix("native_")
 
 
 def _map_sizes(value: Any, change: Callable[[Sym], Int]) -> Any:

@@ -53,6 +53,8 @@ class Target:
     """Whether float32 convolutions may use tensor cores, and so are faster than products."""
     packs_filters: bool = False
     """Whether the library takes float32 filters in a form of its own, which freezing can keep."""
+    labels_kernels: bool = False
+    """Whether profilers and faults show text from the kernel's code. If not, the host adds it."""
 
 
 Targets: TypeAlias = Callable[[torch.device], Target]

@@ -236,6 +236,23 @@ Instruction: TypeAlias = (
 
 
 @dataclass(frozen=True)
+class Label:
+    """What a kernel is called in profilers and in the message of a fault."""
+
+    name: str = "kernel"
+    lookups: str = ""
+    """The ops that check indices, with their lines. It needs no escapes in a C string."""
+
+    @property
+    def symbol(self) -> str:
+        """Tools pick our kernels from those of libraries by the prefix."""
+        return f"fusewright_{self.name}"
+
+
+UNLABELLED = Label()
+
+
+@dataclass(frozen=True)
 class LaunchConfig:
     """All that must be known of a compiled function to launch it."""
 
@@ -248,6 +265,7 @@ class LaunchConfig:
     scratch_bytes: int
     effort: int
     """Roughly the instructions that the longest block runs."""
+    label: Label = UNLABELLED
 
 
 @dataclass(frozen=True)

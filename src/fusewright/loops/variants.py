@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import zip_longest
 
@@ -16,7 +16,7 @@ from fusewright.kernel.form import Kernel, Part
 from fusewright.kernel.sizes import SizeClass
 from fusewright.loops.builder import InstructionBuilder
 from fusewright.loops.effort import effort_of_block
-from fusewright.loops.form import LaunchConfig, LoopFunction, Operand
+from fusewright.loops.form import UNLABELLED, Label, LaunchConfig, LoopFunction, Operand
 from fusewright.loops.fragments import FragmentWriter
 from fusewright.loops.generator import Generator
 from fusewright.loops.indices import Indices
@@ -54,14 +54,16 @@ class Variant:
     workspaces: tuple[Buffer, ...]
 
 
-def build_variant(kernel: Kernel, sizes: SizeClass, generator: Generator) -> Variant:
+def build_variant(
+    kernel: Kernel, sizes: SizeClass, generator: Generator, label: Label = UNLABELLED
+) -> Variant:
     """Exchanges between threads take scratch too, and how much is known only once they are written.
 
     So a variant that turns out not to fit is scheduled again, with less to stage in.
     """
     limit = generator.target.scratch_bytes
     for budget in (limit, limit / 2, 0):
-        variant = _within_budget(kernel, sizes, generator, budget)
+        variant = _within_budget(kernel, sizes, generator, budget, label)
         needed = max((launch.config.scratch_bytes for launch in variant.launches), default=0)
         if needed <= limit:
             return variant
@@ -72,7 +74,7 @@ def build_variant(kernel: Kernel, sizes: SizeClass, generator: Generator) -> Var
 
 
 def _within_budget(
-    kernel: Kernel, sizes: SizeClass, generator: Generator, budget: float
+    kernel: Kernel, sizes: SizeClass, generator: Generator, budget: float, label: Label
 ) -> Variant:
     workspaces: list[Buffer] = []
 
@@ -112,7 +114,8 @@ def _within_budget(
         groups += alike.values()
     nests = [nest for sections in groups for section in sections for nest in section.nests]
     buffers, dtype = (*kernel.buffers, *workspaces), index_dtype(nests, workspaces, sizes)
-    functions = (write_function(x, buffers, kernel.settled, dtype, generator) for x in groups)
+    written = (write_function(x, buffers, kernel.settled, dtype, generator) for x in groups)
+    functions = (replace(x, config=replace(x.config, label=label)) for x in written)
     launches = (
         Launch(function.config, generator.emit(function), tuple(x.schedule for x in sections))
         for function, sections in zip(functions, groups, strict=True)

@@ -8,11 +8,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from fusewright import torch_private
-from fusewright.errors import FusewrightError, InputError
+from fusewright.errors import FusewrightError, InputError, TraceError
+from fusewright.frontend.dynamo_calls import entry_point, inlined_program, new_key, prepare_dynamo
 from fusewright.nvfuser import declarations, ops, profiler, schedule, validation
-from fusewright.nvfuser.arguments import Device
+from fusewright.nvfuser.arguments import Device, flattened
 from fusewright.nvfuser.cache import FusionCache
 from fusewright.nvfuser.datatypes import FROM_TORCH, Number
 from fusewright.nvfuser.enums import CommunicatorBackend, DataType
@@ -47,6 +49,9 @@ class FusionDefinition:
     """The automatic executor for `override_user_schedule`, when there is a `schedule()` method."""
     _profile: profiler.FusionProfile | None = None
     _debug_output: str | None = None
+    _key = ""
+    """Stands for this definition in Dynamo's graphs. Another definition gets another key."""
+    _is_inlined = False
 
     def __init__(
         self,
@@ -56,10 +61,13 @@ class FusionDefinition:
         backend_type: CommunicatorBackend = CommunicatorBackend.nccl,
     ) -> None:
         """The arguments are the legacy package's. An `id` brings back that definition."""
+        self._key = new_key(self)
         if id is not None:
             self._fusion = FusionCache.get().fusion_with(id)
 
     def __enter__(self) -> Self:
+        if self._fusion is not None or self._executor is not None or not self._key:
+            self._key, self._is_inlined = new_key(self, self._key), False
         self._fusion, self._executor, self._automatic = CompilableFusion(), None, None
         vars(self).pop("ke", None)
         self._guard = FusionGuard(self._fusion)
@@ -92,7 +100,7 @@ class FusionDefinition:
 
     @fec.setter
     def fec(self, executor: FusionExecutorCache) -> None:
-        self._executor = executor
+        self._executor, self._key = executor, new_key(self, self._key)
 
     def define_tensor(self, *arguments: Any, **keywords: Any) -> TensorView:
         """A tensor input, in one of two forms.
@@ -155,7 +163,7 @@ class FusionDefinition:
         stride_order: Sequence[int] | None = None,
     ) -> None:
         """Return `output`; or, given `alias_input`, write it into that input and return nothing."""
-        if self._executor is not None or hasattr(self, "ke"):
+        if self._executor is not None or self._is_inlined or hasattr(self, "ke"):
             refuse("The definition has been executed, so no output can be added to it")
         if isinstance(alias_input, Sequence):
             alias_input, stride_order = None, alias_input
@@ -163,6 +171,23 @@ class FusionDefinition:
             output = ops.stride_order(output, stride_order)
         self.fusion.add_output(output, alias_input)
 
+    def _alone(self, arguments: Sequence[Any]) -> list[Any]:
+        return self.execute(arguments[1:], device=arguments[0])
+
+    def _inlined(self, arguments: Sequence[Any]) -> list[Any]:
+        """The arguments are the device and then the inputs."""
+        from fusewright.nvfuser.inlining import run_inlined
+
+        if any(hasattr(self, name) for name in ("schedule", "multidevice_schedule", "ke")):
+            raise TraceError(
+                "a definition with a schedule of its own cannot become part of another program",
+                hint="execute it outside the traced or compiled function",
+            )
+        require_outputs(self._defined())
+        self._is_inlined = True
+        return run_inlined(self.fusion, arguments[1:], arguments[0])
+
+    @entry_point
     def execute(
         self,
         inputs: Sequence[Any],
@@ -174,6 +199,10 @@ class FusionDefinition:
         **legacy: bool,
     ) -> list[Tensor]:
         """The outputs, for inputs in the order of their definition. Sizes may change."""
+        if is_dynamo_compiling() and prepare_dynamo():
+            has_options = save_repro_inputs or _enable_options or _disable_options or legacy
+            if self._key and not has_options:
+                return list(inlined_program(self._key, device, *flattened(inputs)))
         executor = self._executor
         if (
             executor is not None
@@ -189,6 +218,8 @@ class FusionDefinition:
                 raise InputError(str(error)) from None
             if results is not None:
                 return results
+        if torch_private.is_faking():
+            return self._inlined([device, *flattened(inputs)])
         if hasattr(self, "ke"):
             raise AssertionError(
                 "KernelExecutor already exists! Use manual_execute() to execute the fusion."

@@ -11,6 +11,7 @@ def unsupported(name: str, reason: str = "") -> Callable[..., NoReturn]:
         raise NotImplementedError(f"{name} is not implemented{f': {reason}' if reason else ''}")
 
     refuse.__name__ = name.rpartition(".")[2]
+    refuse.__doc__ = f"Raises `NotImplementedError`{f': {reason}' if reason else ''}."
     return refuse
 
 

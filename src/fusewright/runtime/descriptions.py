@@ -16,6 +16,7 @@ from fusewright.runtime.instructions import CallLibrary, LaunchKernel, Work
 
 @dataclass(frozen=True)
 class KernelDescription:
+    name: str
     nodes: list[Node]
     schedule: str
     source: str
@@ -50,6 +51,7 @@ def _describe(step: LaunchKernel, known: dict[Symbol, int]) -> KernelDescription
     compiled = step.runner.variant(tuple(known[s] for s in kernel.symbols), {})
     launches = compiled.variant.launches
     return KernelDescription(
+        step.name,
         step.segment.nodes,
         "\n\n".join(str(schedule) for launch in launches for schedule in launch.schedules),
         "\n".join(launch.source for launch in launches),

@@ -12,6 +12,7 @@ from fusewright.runtime.backends import Backends, backend_for, targets_of
 from fusewright.runtime.flex.loop import with_loop
 from fusewright.runtime.instructions import LaunchKernel
 from fusewright.runtime.kernels import compiling, precompile
+from fusewright.runtime.labels import labelled
 from fusewright.runtime.plan import Plan
 from fusewright.runtime.planning import PlanBuilder
 
@@ -26,7 +27,8 @@ def compile_primitives(graph: Graph, backends: Backends = backend_for) -> Plan:
     """As `compile_graph`, for a graph that has already been through the passes."""
     fused = fuse_graph(graph, targets_of(backends))
     inner = partial(compile_graph, backends=backends)
-    instructions = [with_loop(x, inner) for x in PlanBuilder(fused, backends).instructions()]
+    built = labelled(PlanBuilder(fused, backends).instructions())
+    instructions = [with_loop(x, inner) for x in built]
     # The first call is likely to have the hinted sizes. Sizes that data decide are left out.
     known = set(argument_symbols(graph))
     precompile(

@@ -15,8 +15,10 @@ from fusewright.errors import CompilerError
 from fusewright.ir.graph import HOST, Op, TensorType
 from fusewright.ir.scalar import Buffer, Memory
 from fusewright.ir.symbolic import Int, Sym, Symbol, substitute, symbol, symbols
+from fusewright.loops.form import Label
 from fusewright.native.backend import Backend
 from fusewright.runtime.backends import Backends
+from fusewright.runtime.faults import raise_located
 from fusewright.runtime.guards import conformed, number_types
 from fusewright.runtime.instructions import (
     AllocateBuffer,
@@ -32,6 +34,7 @@ from fusewright.runtime.instructions import (
     TensorRef,
     Work,
 )
+from fusewright.torch_private.host_code import profiler_event
 
 _MEASURES = {"number": "", "size": ".shape[{}]", "stride": ".stride()[{}]"}
 """Indexing a tuple takes half as long as parsing the argument of `size(dim)`."""
@@ -46,8 +49,15 @@ class HostCode:
     No text from the user is put into the lines.
     """
 
-    def __init__(self, backends: Backends, sizes: Mapping[Symbol, Int] | None = None) -> None:
-        self._backends, self._sizes = backends, dict(sizes or {})
+    def __init__(
+        self,
+        backends: Backends,
+        sizes: Mapping[Symbol, Int] | None = None,
+        *,
+        profiled: bool = False,
+    ) -> None:
+        """If `profiled`, each launch that a profiler would not see is wrapped in an event."""
+        self._backends, self._sizes, self._profiled = backends, dict(sizes or {}), profiled
         self._names: dict[int, str] = {}
         self._streams: dict[Backend, str] = {}
         self._namespace: dict[str, Any] = {
@@ -193,7 +203,22 @@ class HostCode:
             launcher = f"{self.name(runner, 'kernel')}[{self.sizes(launch.sizes)}]"
         else:
             launcher = self.name(runner[()], "kernel")
-        return [*lines, f"{launcher}({', '.join(words)})"]
+        call = [f"{launcher}({', '.join(words)})"]
+        if not backend.target.labels_kernels:
+            if self._profiled:
+                event = f"{self.name(profiler_event)}({self.name(Label(launch.name).symbol)})"
+                call = [f"with {event}: {call[0]}"]
+            if launch.checks:  # A `try` costs nothing until it catches.
+                handler = f"except Exception as error: {self._fault(launch)}; raise"
+                call = ["try:", f"    {call[0]}", handler]
+        return [*lines, *call]
+
+    def _fault(self, launch: LaunchKernel) -> str:
+        operands = (f"[{', '.join(map(self.tensor, refs))}]" for refs in launch.probed)
+        needed = frozenset[Symbol]().union(*(x.probe.symbols for x in launch.checks if x.probe))
+        sizes = (f"{self.name(s)}: {self.size(s)}" for s in sorted(needed, key=str))
+        facts = f"{self.name(launch.checks)}, [{', '.join(operands)}], {{{', '.join(sizes)}}}"
+        return f"{self.name(raise_located)}(error, {facts})"
 
     def _call(self, call: CallLibrary) -> list[str]:
         op, operands = call.op, list(map(self.tensor, call.operands))

@@ -15,6 +15,7 @@ from fusewright.ir.graph import Node, Op, TensorType
 from fusewright.ir.layout import Shape
 from fusewright.ir.scalar import Buffer
 from fusewright.ir.symbolic import Int, Symbol
+from fusewright.runtime.faults import DataCheck
 from fusewright.runtime.kernels import KernelRunner
 
 
@@ -79,6 +80,11 @@ class LaunchKernel:
     symbols: Mapping[Symbol, Symbol] = field(compare=False)
     """The plan's size symbol for each of the kernel's own."""
     device: torch.device
+    name: str
+    """After what the user wrote. Profilers show it with a prefix."""
+    checks: tuple[DataCheck, ...] = field(compare=False)
+    probed: tuple[tuple[TensorRef, ...], ...] = field(compare=False)
+    """For each check, what its probe takes."""
 
     @property
     def sizes(self) -> tuple[Symbol, ...]:

@@ -19,6 +19,7 @@ from fusewright.ir.scalar import Buffer, Memory
 from fusewright.ir.symbolic import evaluate
 from fusewright.kernel.form import Kernel
 from fusewright.kernel.sizes import SizeClass
+from fusewright.loops.form import UNLABELLED, Label
 from fusewright.loops.variants import Variant, build_variant
 from fusewright.native import cache
 from fusewright.native.backend import Backend
@@ -59,8 +60,9 @@ class Invocation:
 class KernelRunner(dict[Sizes, Launcher]):
     """`runner[sizes](*words)` launches the kernel: the stream if any, then one word a buffer."""
 
-    def __init__(self, kernel: Kernel, backend: Backend) -> None:
+    def __init__(self, kernel: Kernel, backend: Backend, label: Label) -> None:
         self.kernel = kernel
+        self.label = label
         self.backend = backend
         self.variants: list[LoadedVariant] = []
         self._leading = int(backend.current_stream is not None)
@@ -139,13 +141,13 @@ class KernelRunner(dict[Sizes, Launcher]):
         skewed[key](*words)
 
 
-_runners = weakref.WeakValueDictionary[tuple[Kernel, Backend], KernelRunner]()
+_runners = weakref.WeakValueDictionary[tuple[Kernel, Backend, Label], KernelRunner]()
 """Only plans keep a runner alive, so its code is unloaded when the last of them is dropped."""
 
 
-def runner_for(kernel: Kernel, backend: Backend) -> KernelRunner:
+def runner_for(kernel: Kernel, backend: Backend, label: Label = UNLABELLED) -> KernelRunner:
     """Equal kernels share a runner, so a repeated layer is scheduled and compiled once."""
-    return _runners.setdefault((kernel, backend), KernelRunner(kernel, backend))
+    return _runners.setdefault((kernel, backend, label), KernelRunner(kernel, backend, label))
 
 
 def precompile(wanted: Iterable[tuple[KernelRunner, Sizes]]) -> None:
@@ -159,7 +161,7 @@ def _compile(jobs: Sequence[tuple[KernelRunner, Sizes, Mapping[Buffer, int]]]) -
     def built() -> Iterator[tuple[KernelRunner, Variant]]:
         for runner, sizes, addresses in jobs:
             size_class = SizeClass(dict(zip(runner.kernel.symbols, sizes, strict=True)), addresses)
-            variant = build_variant(runner.kernel, size_class, runner.backend)
+            variant = build_variant(runner.kernel, size_class, runner.backend, runner.label)
             if runner.variants:
                 _log.info("compiled a kernel again, for %s", variant.sizes)
             yield runner, variant

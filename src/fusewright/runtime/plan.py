@@ -16,11 +16,36 @@ from fusewright.runtime.backends import Backends
 from fusewright.runtime.descriptions import Description, describe
 from fusewright.runtime.guards import check_arguments
 from fusewright.runtime.host import HostCode
-from fusewright.runtime.instructions import BindSize, Guard, PlanInstruction, Work
+from fusewright.runtime.instructions import BindSize, Guard, LaunchKernel, PlanInstruction, Work
 from fusewright.runtime.overlap import ready_for_writes
+from fusewright.torch_private.host_code import is_profiling_source, may_be_recording_source
 
 Boxed = Callable[[list[Any]], list[Any]]
 """A function that empties its list of arguments, so that each is freed as soon as it is dead."""
+
+
+class _ProfiledRun:
+    """A plan's host code with an event for each kernel. It is made when a profiler first asks."""
+
+    def __init__(
+        self,
+        instructions: Sequence[PlanInstruction],
+        backends: Backends,
+        parameters: str,
+        after_step: Callable[[], None] | None,
+    ) -> None:
+        self._instructions, self._backends = instructions, backends
+        self._parameters, self._after_step = parameters, after_step
+
+    @cached_property
+    def run_boxed(self) -> Boxed:
+        code = HostCode(self._backends, profiled=True)
+        body = code.body(self._instructions, self._after_step)
+        return code.function("arguments", [*_unpacking(self._parameters), *body])
+
+
+def _unpacking(parameters: str) -> list[str]:
+    return [f"[{parameters}] = arguments", "arguments.clear()"]
 
 
 class Plan:
@@ -46,6 +71,8 @@ class Plan:
         self._parameters = "".join(f"{guard.buffer}, " for guard in self.guards)
         self._opening = code.body(self._bindings)
         self._body = code.body(self.instructions[start:], after_step)
+        work = [*self._bindings, *self.instructions[start:]]
+        self._profiled = _ProfiledRun(work, backends, self._parameters, after_step)
 
     @property
     def fused(self) -> FusedGraph:
@@ -64,18 +91,22 @@ class Plan:
         written = itertools.compress(inputs, (guard.is_written for guard in self.guards))
         return Graph(inputs, (), tuple(Mutation(x, x) for x in written))
 
+    def with_instructions(self, instructions: Sequence[PlanInstruction]) -> Plan:
+        return Plan(instructions, self.backends, self._fused)
+
     def timed(self, after_step: Callable[[], None]) -> Plan:
         return Plan(self.instructions, self.backends, self._fused, after_step)
 
     @cached_property
     def run(self) -> Callable[..., list[Any]]:
         """Trusts its arguments, for a caller that has guards of its own."""
-        return self._code.function(self._parameters, [*self._opening, *self._body])
+        lines = [*self._if_profiling(f"[{self._parameters}]"), *self._opening, *self._body]
+        return self._code.function(self._parameters, lines)
 
     @cached_property
     def run_boxed(self) -> Boxed:
-        unpack = [f"[{self._parameters}] = arguments", "arguments.clear()"]
-        return self._code.function("arguments", [*unpack, *self._opening, *self._body])
+        start = [*self._if_profiling("arguments"), *_unpacking(self._parameters)]
+        return self._code.function("arguments", [*start, *self._opening, *self._body])
 
     @cached_property
     def try_run(self) -> Callable[..., list[Any] | None]:
@@ -87,6 +118,7 @@ class Plan:
         if self.signature.mutations:
             separate = self._code.name(partial(ready_for_writes, self.signature))
             lines.append(f"[{self._parameters}] = {separate}(arguments)")
+        lines += self._if_profiling(f"[{self._parameters}]")
         return self._code.function("*arguments", [*lines, *self._body])
 
     @cached_property
@@ -94,12 +126,17 @@ class Plan:
         """Whether `try_run` would serve the call."""
         return self._code.function("*arguments", [*self._quick_checks(), "return True"])
 
+    def _if_profiling(self, arguments: str) -> list[str]:
+        """A profiler sees the kernels of a GPU by itself, so their plans have no such test."""
+        launches = (x for x in self.steps if isinstance(x, LaunchKernel))
+        if all(x.runner.backend.target.labels_kernels for x in launches):
+            return []
+        test, profiled = is_profiling_source(self._code.name), self._code.name(self._profiled)
+        return [f"if {test}: return {profiled}.run_boxed({arguments})"]
+
     def _quick_checks(self) -> list[str]:
         code = self._code
-        tests = [
-            f"not {code.name(torch_private.may_be_recording)}()",
-            *map(code.accepts, self.guards),
-        ]
+        tests = [f"not ({may_be_recording_source(code.name)})", *map(code.accepts, self.guards)]
         for size in (binding.symbol for binding in self._bindings):
             limits = zip(size.bounds, (">=", "<="), strict=True)
             tests += [f"{code.size(size)} {sign} {int(x)}" for x, sign in limits if abs(x) < 2**63]

@@ -14,6 +14,7 @@ from fusewright.ir.symbolic import Symbol
 from fusewright.kernel.canonical import canonical_sizes
 from fusewright.ops.binding import bindings
 from fusewright.runtime.backends import Backends
+from fusewright.runtime.faults import data_checks
 from fusewright.runtime.instructions import (
     AllocateBuffer,
     BindSize,
@@ -28,6 +29,7 @@ from fusewright.runtime.instructions import (
     TensorRef,
 )
 from fusewright.runtime.kernels import runner_for
+from fusewright.runtime.naming import Namer
 
 
 def reference_to(fused: FusedGraph, value: Value, buffer: Buffer | None = None) -> TensorRef:
@@ -41,6 +43,7 @@ class PlanBuilder:
     def __init__(self, fused: FusedGraph, backends: Backends) -> None:
         self._fused, self._placement, self._backends = fused, fused.placement, backends
         self._in_kernels = {b for x in fused.steps if isinstance(x, FusedKernel) for b in x.buffers}
+        self._namer = Namer(fused.placement.graph)
         self._bound: list[Symbol] = []
         self._live: set[Buffer] = set()
 
@@ -90,7 +93,12 @@ class PlanBuilder:
         device = step.segment.statements[0].device
         kernel, symbols = canonical_sizes(step.kernel)
         runner = runner_for(kernel, self._backends(device))
-        yield LaunchKernel(runner, step.buffers, step.segment, symbols, device)
+        name, found = self._namer.name(step.segment.nodes), list(data_checks(self._fused, step))
+        checks = tuple(check for check, _ in found)
+        probed = tuple(tuple(reference_to(self._fused, x) for x in read) for _, read in found)
+        yield LaunchKernel(
+            runner, step.buffers, step.segment, symbols, device, name, checks, probed
+        )
 
     def _call(self, call: LibraryNode) -> Iterator[PlanInstruction]:
         node = call.node

@@ -51,6 +51,7 @@ def dump_plan(plan: Plan) -> bytes:
             [part.nodes for part in runner.kernel.parts],
             runner.kernel,
             device,
+            runner.label,
             [x.variant for x in runner.variants],
         )
         for runner, device in runners.values()
@@ -66,8 +67,8 @@ def load_plan(data: bytes, backends: Backends = backend_for) -> Plan:
     unpickler, missing = _Unpickler(io.BytesIO(data)), []
     with compiling:
         unpickler.runners = []
-        for _, kernel, device, variants in unpickler.load():
-            unpickler.runners.append(runner := runner_for(kernel, backends(device)))
+        for _, kernel, device, label, variants in unpickler.load():
+            unpickler.runners.append(runner := runner_for(kernel, backends(device), label))
             missing += [] if runner.variants else [(runner, variant) for variant in variants]
         load_variants(missing, any(runner.backend.compiles_in_parallel for runner, _ in missing))
         return Plan(unpickler.load(), backends)

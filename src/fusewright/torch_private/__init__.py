@@ -25,12 +25,12 @@ from fusewright.torch_private.tensors import (
     empty_strided,
     fake_tensor,
     is_autocast_on,
+    is_faking,
     is_forward_ad_on,
     is_recording,
     is_zero_tensor,
     keep_device_busy,
     leaves,
-    may_be_recording,
     may_share_elements,
     memory_format_of,
     real_tensors,
@@ -41,6 +41,7 @@ from fusewright.torch_private.tensors import (
     stream_getter,
     version_of,
     without_autocast,
+    without_function_modes,
 )
 
 __all__ = [
@@ -52,6 +53,7 @@ __all__ = [
     "fake_tensor",
     "has_onednn",
     "is_autocast_on",
+    "is_faking",
     "is_forward_ad_on",
     "is_higher_order",
     "is_operator",
@@ -59,7 +61,6 @@ __all__ = [
     "is_zero_tensor",
     "keep_device_busy",
     "leaves",
-    "may_be_recording",
     "may_share_elements",
     "memory_format_of",
     "onednn_linear",
@@ -76,5 +77,6 @@ __all__ = [
     "stream_getter",
     "version_of",
     "without_autocast",
+    "without_function_modes",
     "writes_arguments",
 ]

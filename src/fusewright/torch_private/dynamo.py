@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Callable, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -187,3 +188,38 @@ def grad_modes(graph: fx.Graph) -> dict[fx.Node, bool]:
             is_on = bool(node.args[0])
         modes[node] = is_on
     return modes
+
+
+def is_inductor_option(name: str) -> bool:
+    from torch._inductor import list_options
+
+    return name.replace("-", "_") in list_options()
+
+
+@contextlib.contextmanager
+def recording_breaks() -> Iterator[list[tuple[str, str]]]:
+    """After the block, the list has the reason and the stack trace of each graph break in it."""
+    from torch._dynamo.utils import graph_break_reasons
+
+    found: list[tuple[str, str]] = []
+    start = len(graph_break_reasons)
+    yield found
+    found += [
+        (x.reason, "".join(traceback.format_list(x.user_stack)))
+        for x in graph_break_reasons[start:]
+    ]
+
+
+def argument_sources(module: fx.GraphModule) -> list[str]:
+    """Where Dynamo found each argument of its graph, such as `L['self']._parameters['bias']`."""
+    nodes = module.graph.find_nodes(op="placeholder")
+    sources = (getattr(node, "_dynamo_source", None) for node in nodes)
+    return [x.name if x else node.name for x, node in zip(sources, nodes, strict=True)]
+
+
+def argument_position(node: fx.Node) -> int | None:
+    """For a placeholder of AOTAutograd's, the argument of Dynamo's graph that it stands for."""
+    from torch._functorch._aot_autograd.descriptors import PlainAOTInput
+
+    described = node.meta.get("desc")
+    return described.idx if isinstance(described, PlainAOTInput) else None

@@ -35,6 +35,7 @@ storage_id: Callable[[Tensor], int] = getattr(
 """Equal for tensors that share a storage. Quicker than asking for the storage."""
 
 without_autocast: Callable[[], Any] = torch._C._DisableAutocast
+without_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
 
 
 def may_share_elements(a: Tensor, b: Tensor) -> bool:
@@ -70,6 +71,11 @@ def is_recording() -> bool:
         or any(modes)
         or torch._ops._len_torch_dispatch_stack_pre_dispatch() > 0
     )
+
+
+def is_faking() -> bool:
+    """Whether this thread runs ops on fake tensors, as `trace` and `torch.export` do."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def is_autocast_on() -> bool:

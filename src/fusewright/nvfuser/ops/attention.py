@@ -32,6 +32,9 @@ def _require_alike(name: str, *operands: TensorView) -> None:
 def sdpfa_fwd(*arguments: Any, **keywords: Any) -> tuple[TensorView, ...]:
     """`sdpfa_fwd(query, key, value, bias, mask, dropout_p, is_causal, scale)`.
 
+    Scaled dot-product attention. It returns the output, each row's logsumexp, and the seed and
+    offset of its dropout, all of which `sdpfa_bwd` takes.
+
     A scalar in the place of `bias` or `mask` marks the legacy form, which has neither.
     """
     if any(isinstance(x, Scalar | Number) for x in arguments[3:5]):
@@ -95,6 +98,7 @@ def sdpfa_bwd(
     philox_offset: TensorView,
     scale: ScalarLike | None,
 ) -> tuple[TensorView, ...]:
+    """The gradients of the query, key and value, from the inputs and results of `sdpfa_fwd`."""
     _require_alike("sdpfa_bwd", grad_output, query, key, value, output)
     if logsumexp.ndim != query.ndim - 1 or logsumexp.data_type is not DataType.Float:
         refuse(f"sdpfa_bwd: expected a Float logsumexp of rank {query.ndim - 1}, got {logsumexp}")

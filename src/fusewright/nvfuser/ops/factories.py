@@ -41,6 +41,7 @@ def _require_type(name: str, dtype: DataType) -> None:
 
 @op
 def full(shape: Shape, fill_value: ScalarLike, dtype: DataType) -> TensorView:
+    """A tensor of `shape` in which every element is `fill_value`."""
     _require_type("full", dtype)
     sizes, value = as_shape(shape), as_value(fill_value)
     axes = _axes("full", sizes)
@@ -54,6 +55,7 @@ def iota(
     step: ScalarLike | None = None,
     dtype: DataType = DataType.Int,
 ) -> TensorView:
+    """The 1-d tensor `start + step * i`, for each `i` below `length`. By default 0, 1, 2..."""
     _require_type("iota", dtype)
     kind, count = category(dtype), as_integer(length, "iota: length")
     first = as_value(as_category(0, kind) if start is None else start)
@@ -102,6 +104,7 @@ def uniform(
     rng_offset: Seed = None,
     dtype: DataType = DataType.Float,
 ) -> TensorView:
+    """Random numbers between `minval` and `maxval`. A seed and an offset make them repeatable."""
     return _random("uniform", minval, maxval, shape, rng_seed, rng_offset, dtype)
 
 
@@ -115,14 +118,17 @@ def normal(
     rng_offset: Seed = None,
     dtype: DataType = DataType.Float,
 ) -> TensorView:
+    """Normally distributed random numbers. A seed and an offset make them repeatable."""
     return _random("normal", mean, std, shape, rng_seed, rng_offset, dtype)
 
 
 @op
 def rand_like(arg: TensorView, rng_seed: Seed = None, rng_offset: Seed = None) -> TensorView:
+    """Uniform random numbers in [0, 1), with the shape and dtype of `arg`."""
     return _random("uniform", 0.0, 1.0, arg.shape(), rng_seed, rng_offset, arg.data_type)
 
 
 @op
 def randn_like(arg: TensorView, rng_seed: Seed = None, rng_offset: Seed = None) -> TensorView:
+    """Standard normal random numbers, with the shape and dtype of `arg`."""
     return _random("normal", 0.0, 1.0, arg.shape(), rng_seed, rng_offset, arg.data_type)

@@ -45,6 +45,7 @@ def _along(name: str, arg: TensorView, index: TensorView, dim: int) -> int:
 
 @op
 def index_select(arg: TensorView, index: TensorView, dim: int) -> TensorView:
+    """The slices of `arg` along `dim` that `index` names, in its order."""
     _require_indices("index_select", index)
     dim = wrap_dim(dim, arg.ndim)
     if index.ndim > 1 and (
@@ -59,6 +60,7 @@ def index_select(arg: TensorView, index: TensorView, dim: int) -> TensorView:
 
 @op
 def select(arg: TensorView, index: Size, dim: int) -> TensorView:
+    """The slice of `arg` at `index` along `dim`, without that axis."""
     dim = wrap_dim(dim, arg.ndim)
     axes = [axis for d, axis in enumerate(arg.axes) if d != dim]
     arguments = [arg, as_integer(index, "select: the index")]
@@ -67,6 +69,7 @@ def select(arg: TensorView, index: Size, dim: int) -> TensorView:
 
 @op
 def gather(arg: TensorView, index: TensorView, dim: int) -> TensorView:
+    """For each element of `index`, the element of `arg` at that place along `dim`."""
     dim = _along("gather", arg, index, dim)
     _require_indices("gather", index)
     axes = [materialized(axis) for axis in index.axes]
@@ -75,6 +78,7 @@ def gather(arg: TensorView, index: TensorView, dim: int) -> TensorView:
 
 @op
 def take_along_axis(arg: TensorView, index: TensorView, dim: int) -> TensorView:
+    """As `gather`, but `arg` and `index` broadcast against each other outside `dim`."""
     dim = _along("take_along_axis", arg, index, dim)
     # Thunder's cross-entropy passes targets that `where` has promoted to a float type.
     if index.data_type in (DataType.Float, DataType.Double):
@@ -89,6 +93,7 @@ def take_along_axis(arg: TensorView, index: TensorView, dim: int) -> TensorView:
 
 @op
 def scatter(arg: TensorView, index: TensorView, src: OperandLike, dim: int) -> TensorView:
+    """A copy of `arg`, with `src` written at the places along `dim` that `index` names."""
     values = as_value(src)
     dim = _along("scatter", arg, index, dim)
     _require_indices("scatter", index)
@@ -121,6 +126,7 @@ def embedding_fwd(
     scale_grad_by_freq: ScalarLike | None = None,
     sparse: ScalarLike | None = None,
 ) -> TensorView:
+    """The row of `weight` for each index in `input`. With `max_norm`, long rows are scaled down."""
     _require_indices("embedding_fwd", input)
     if input.ndim < 1 or weight.ndim != 2:
         refuse(
@@ -141,6 +147,7 @@ def embedding_fwd(
 
 @op
 def triu(arg: TensorView, diagonal: Size = 0) -> TensorView:
+    """`arg` with zeros below the `diagonal` of its last two axes. 0 is the main diagonal."""
     if arg.ndim < 2:
         refuse(f"input tensor for triu must have 2 or more dims, but got {arg.ndim} dims")
     first = as_integer(diagonal, "triu: the diagonal")

@@ -56,6 +56,7 @@ def _contracted(arg: TensorView) -> list[LogicalAxis]:
 
 @op
 def matmul(arg1: TensorView, arg2: TensorView) -> TensorView:
+    """The matrix product, with the rules of `torch.matmul` for vectors and batches."""
     if not arg1.ndim or not arg2.ndim:
         refuse(f"matmul: expected inputs to be at least 1D, got {arg1.ndim}D and {arg2.ndim}D")
     _require_same_dtype("matmul", arg1, arg2)
@@ -70,6 +71,7 @@ def matmul(arg1: TensorView, arg2: TensorView) -> TensorView:
 
 @op
 def linear(arg1: TensorView, arg2: TensorView, bias: TensorView | None = None) -> TensorView:
+    """`arg1 @ arg2.T + bias`, where `arg2` is a weight of `[outputs, inputs]`."""
     if arg1.ndim < 1:
         refuse("linear: input A must be at least 1D, got 0D")
     if arg2.ndim < 2:
@@ -113,6 +115,10 @@ def grouped_mm(
     output_block_scale_dtype: DataType = DataType.BFloat16,
     output_gamma: bool = False,
 ) -> TensorView | Scaled:
+    """One matrix product for each group. `offsets` holds where each group ends.
+
+    Without scales it returns the product. With them it returns what `scaled_mm` does.
+    """
     axes = _grouped_axes(mat1, mat2, offsets)
     addends = given(alpha=alpha, bias=bias, beta=beta)
     output = _OutputOptions(dtype, output_block_scale_size, output_block_scale_dtype, output_gamma)
@@ -141,6 +147,10 @@ def scaled_mm(
     output_block_scale_dtype: DataType = DataType.BFloat16,
     output_gamma: bool = False,
 ) -> Scaled:
+    """The product of `mat1 * scale1` and `mat2 * scale2`, times `alpha`, plus `bias`.
+
+    It returns the product, its block scales and its gamma. Those not asked for are None.
+    """
     if (mat1.ndim, mat2.ndim) != (2, 2):
         refuse(f"scaled_mm: expected 2-d operands, got ranks {mat1.ndim} and {mat2.ndim}")
     if any(scale.data_type is not DataType.Float for scale in (scale1, scale2)):

@@ -62,7 +62,7 @@ def _reduce(name: str, arg: TensorView, dims: Sequence[int], **keywords: Any) ->
     return tensor_op(name, [arg], axes, arg.data_type, dims=remaining, **keywords)
 
 
-def _reduction(name: str, accumulates: bool) -> Callable[..., TensorView]:
+def _reduction(name: str, meaning: str, accumulates: bool) -> Callable[..., TensorView]:
     def function(
         arg: TensorView,
         dims: int | Sequence[int] | DataType | None = None,
@@ -83,13 +83,14 @@ def _reduction(name: str, accumulates: bool) -> Callable[..., TensorView]:
             result = _reduce(name, arg, reduced)
         return insert_axes(result, [d in reduced for d in range(arg.ndim)]) if keepdim else result
 
+    function.__doc__ = f"{meaning} over `dims`, by default all. `keepdim` leaves them with size 1."
     return op(function, name)
 
 
-sum = _reduction("sum", accumulates=True)
-prod = _reduction("prod", accumulates=True)
-max = _reduction("max", accumulates=False)
-min = _reduction("min", accumulates=False)
+sum = _reduction("sum", "The sum", accumulates=True)
+prod = _reduction("prod", "The product", accumulates=True)
+max = _reduction("max", "The largest element", accumulates=False)
+min = _reduction("min", "The smallest element", accumulates=False)
 
 
 @op
@@ -127,6 +128,7 @@ def _moments(
 def var(
     arg: TensorView, dims: Sequence[int], correction: int | float = 1, keepdim: bool = False
 ) -> TensorView:
+    """The variance over `dims`. The divisor is the number of elements less `correction`."""
     variance, _, is_reduced = _moments(converted(arg, widened(arg.data_type)), dims, correction)
     return insert_axes(variance, is_reduced) if keepdim else variance
 
@@ -135,6 +137,7 @@ def var(
 def var_mean(
     arg: TensorView, dims: Sequence[int], correction: int | float = 1, keepdim: bool = False
 ) -> tuple[TensorView, TensorView]:
+    """The variance and the mean over `dims`. See `var` for `correction`."""
     if arg.data_type in NARROW_FLOATS:
         refuse(f"var_mean is not supported for {arg.data_type}, please upcast to float")
     variance, mean, is_reduced = _moments(arg, dims, correction)
@@ -143,7 +146,7 @@ def var_mean(
     return variance, mean
 
 
-def _scan(name: str) -> Callable[..., TensorView]:
+def _scan(name: str, meaning: str) -> Callable[..., TensorView]:
     def function(arg: TensorView, dim: int, init: ScalarLike | None = None) -> TensorView:
         dim = wrap_dim(dim, arg.ndim)
         if name in ("cummin", "cummax"):
@@ -152,19 +155,21 @@ def _scan(name: str) -> Callable[..., TensorView]:
         start = None if init is None else as_value(init)
         return tensor_op(name, [arg], axes, arg.data_type, dim=dim, **given(init=start))
 
+    function.__doc__ = f"The running {meaning} along `dim`, starting from `init` if it is given."
     return op(function, name)
 
 
-cumsum = _scan("cumsum")
-cumprod = _scan("cumprod")
-cummin = _scan("cummin")
-cummax = _scan("cummax")
+cumsum = _scan("cumsum", "sum")
+cumprod = _scan("cumprod", "product")
+cummin = _scan("cummin", "minimum")
+cummax = _scan("cummax", "maximum")
 
 
 @op
 def topk(
     arg: TensorView, k: Size, dim: int = -1, largest: bool = True, sorted: bool = False
 ) -> tuple[TensorView, TensorView]:
+    """The `k` largest elements along `dim`, or else the smallest, and their indices."""
     require_real("topk", arg.data_type)
     count = as_integer(k, "topk: k")
     along = wrap_dim(dim, arg.ndim or 1)
@@ -187,6 +192,7 @@ def topk(
 def argsort(
     arg: TensorView, dim: int, descending: bool = False, stable: bool = False
 ) -> TensorView:
+    """The indices that would sort `arg` along `dim`."""
     require_real("argsort", arg.data_type)
     keywords = given(dim=wrap_dim(dim, arg.ndim or 1), descending=descending, stable=stable)
     return tensor_op(

@@ -36,26 +36,31 @@ from fusewright.nvfuser.record.tensor_view import TensorView
 
 @op
 def size(arg: TensorView, dim: int) -> Scalar:
+    """The size of axis `dim`, as a scalar."""
     return arg.size(dim)
 
 
 @op
 def shape(arg: TensorView) -> Vector:
+    """The sizes of all axes, as a vector of scalars."""
     return arg.shape()
 
 
 @op
 def tensor_sizes(arg: TensorView) -> Vector:
+    """Another name for `shape`."""
     return arg.shape()
 
 
 @op
 def at(arg: Sequence[Scalar], index: int) -> Scalar:
+    """The scalar at `index` of a vector. A negative index counts from the end."""
     return arg[wrap_dim(index, len(arg))]
 
 
 @op
 def broadcast(arg: TensorView, is_broadcast_dim: Sequence[bool]) -> TensorView:
+    """`arg` with a new axis of size 1 wherever `is_broadcast_dim` is true."""
     kept = is_broadcast_dim.count(False)
     if kept != arg.ndim:
         refuse(
@@ -67,6 +72,7 @@ def broadcast(arg: TensorView, is_broadcast_dim: Sequence[bool]) -> TensorView:
 
 @op
 def broadcast_in_dim(arg: TensorView, shape: Shape, broadcast_dims: Sequence[int]) -> TensorView:
+    """`arg` stretched to `shape`. Its axis `i` becomes axis `broadcast_dims[i]` of the result."""
     sizes = as_shape(shape)
     if len(sizes) < arg.ndim:
         refuse(f"broadcast_in_dim: the shape {sizes} has fewer axes than the input's {arg.ndim}")
@@ -83,6 +89,7 @@ def broadcast_in_dim(arg: TensorView, shape: Shape, broadcast_dims: Sequence[int
 
 @op
 def expand(arg: TensorView, shape: Shape) -> TensorView:
+    """`arg` with its axes of size 1 stretched to `shape`. A size of -1 keeps an axis as it is."""
     sizes = as_shape(shape)
     if len(sizes) < arg.ndim:
         refuse(f"Invalid expand size: {sizes} has fewer axes than the input's {arg.ndim}")
@@ -120,12 +127,12 @@ def _without_original_shape(arguments: Sequence[Any], keywords: dict[str, Any], 
 
 
 def reshape(*arguments: Any, **keywords: Any) -> TensorView:
-    """`reshape(arg, new_shape)`."""
+    """`reshape(arg, new_shape)`: the same elements in row-major order. One size may be -1."""
     return _reshape(*_without_original_shape(arguments, keywords, "new_shape"), **keywords)
 
 
 def squeeze(*arguments: Any, **keywords: Any) -> TensorView:
-    """`squeeze(arg, dims, squeeze_expanded=False)`."""
+    """`squeeze(arg, dims, squeeze_expanded=False)`: `arg` without these axes of size 1."""
     return _squeeze(*_without_original_shape(arguments, keywords, "dims"), **keywords)
 
 
@@ -207,6 +214,7 @@ def _permutation(name: str, role: str, entries: Sequence[int], rank: int) -> lis
 
 @op
 def permute(arg: TensorView, dims: Sequence[int]) -> TensorView:
+    """`arg` with its axes reordered: axis `i` of the result is axis `dims[i]` of `arg`."""
     dims = _permutation("permute", "dims", dims, arg.ndim)
     if not dims:
         return copy(arg)
@@ -215,6 +223,7 @@ def permute(arg: TensorView, dims: Sequence[int]) -> TensorView:
 
 @op
 def stride_order(arg: TensorView, stride_order: Sequence[int]) -> TensorView:
+    """`arg` with a layout for when it is an output: the axis with entry 0 is the innermost."""
     if not stride_order:
         return copy(arg)
     ranks = _permutation("stride_order", "stride_order", stride_order, arg.ndim)
@@ -229,6 +238,11 @@ def slice(
     strides: Shape | None = None,
     manual_normalization: bool = False,
 ) -> TensorView:
+    """The elements from `start_indices` up to `end_indices` on each axis. Strides must be 1.
+
+    Bounds are clamped, and negative ones count from the end, unless `manual_normalization` says
+    that they are in range already.
+    """
     if strides is not None and len(strides) != len(start_indices):
         refuse(
             "Slice start_indices and strides don't match! "
@@ -302,6 +316,10 @@ def _clamped(bound: Scalar, length: Scalar) -> Scalar:
 
 @op
 def pad(arg: TensorView, pad_widths: Shape, value: ScalarLike | None = None) -> TensorView:
+    """`arg` with a border of `value`, by default 0. A negative width cuts elements off.
+
+    `pad_widths` holds the widths before and after each axis, starting from the last axis.
+    """
     if len(pad_widths) > 2 * arg.ndim:
         refuse(
             "Number of pad widths must be at most twice the input dimension: "
@@ -340,6 +358,7 @@ def _padded(axis: LogicalAxis, before: int | None, after: int | None) -> Logical
 
 @op
 def cat(tensors: Sequence[TensorView], dim: int = 0, manual_padding: bool = False) -> TensorView:
+    """The tensors joined along `dim`. With `manual_padding`, `pad` has given each the full size."""
     if not tensors:
         refuse("No input tensor given to cat")
     first = tensors[0]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 
 from fusewright.errors import GraphError
-from fusewright.ir.graph import Source
+from fusewright.ir.graph import GENERATED_CODE, Source
 from fusewright.nvfuser.datatypes import TORCH_DTYPES, Category, Number, category
 from fusewright.nvfuser.enums import DataType
 from fusewright.nvfuser.record.guard import is_defining
@@ -29,9 +29,10 @@ _PACKAGE = str(Path(__file__).parents[1])
 def user_source(origin: str = "") -> Source:
     """The innermost line that is not nvFuser's API itself."""
     frame: FrameType = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    skipped = (_PACKAGE, *GENERATED_CODE)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(skipped):
         frame = frame.f_back
-    return Source(frame.f_code.co_filename, frame.f_lineno, origin)
+    return Source(frame.f_code.co_filename, frame.f_lineno, origin, call=origin)
 
 
 def refuse(problem: str, hint: str | None = None) -> NoReturn:
