@@ -66,9 +66,11 @@ def headings(page):
     return [piece["heading"] for piece in PIECE.finditer(page.read_text()) if piece["heading"]]
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
-)
+# The recipes need other packages and a download, so `test_recipes.py` runs them.
+WITH_CODE = [x for x in PAGES if "```python" in x.read_text() and x.name != "recipes.md"]
+
+
+@pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
 def test_the_python_blocks_run(reader, page, tmp_path):
     assert reader.submit(run_blocks, page, tmp_path).result() == page.read_text().count("```python")
 
