@@ -19,6 +19,7 @@ from fusewright.export.bundle import main_device
 from fusewright.ir.graph import HOST, Node, Source
 from fusewright.ir.symbolic import Symbol
 from fusewright.ops.binding import solve
+from fusewright.runtime.flex.loop import TileLoop
 from fusewright.runtime.instructions import LaunchKernel, Work
 from fusewright.runtime.naming import call_of, working_nodes
 from fusewright.runtime.overrides import Handled
@@ -93,7 +94,9 @@ class Run:
 
     def _timed(self, report: StepReport, effort: Effort, number: int) -> StepReport:
         seconds, device = self.seconds[number], main_device(self.plan.graph)
-        if report.kind == "collective":  # The network is its limit, and that is not measured.
+        # The rate of the network is not measured, and a loop's work depends on its block mask.
+        is_loop = isinstance(getattr(self.plan.steps[number], "op", None), TileLoop)
+        if report.kind == "collective" or is_loop:
             return replace(report, seconds=seconds)
         memory = effort.bytes / timing.copy_rate(device)
         is_counted = effort.flops and effort.dtype in timing.PRODUCT_DTYPES

@@ -5,12 +5,12 @@ from __future__ import annotations
 from functools import partial
 
 from fusewright.fusion.pipeline import fuse_graph
-from fusewright.ir.graph import Graph
+from fusewright.ir.graph import Graph, located
 from fusewright.ops.binding import argument_symbols
 from fusewright.passes.pipeline import optimize
 from fusewright.runtime.backends import Backends, backend_for, targets_of
 from fusewright.runtime.flex.loop import with_loop
-from fusewright.runtime.instructions import LaunchKernel
+from fusewright.runtime.instructions import CallLibrary, LaunchKernel
 from fusewright.runtime.kernels import compiling, precompile
 from fusewright.runtime.labels import labelled
 from fusewright.runtime.plan import Plan
@@ -27,8 +27,11 @@ def compile_primitives(graph: Graph, backends: Backends = backend_for) -> Plan:
     """As `compile_graph`, for a graph that has already been through the passes."""
     fused = fuse_graph(graph, targets_of(backends))
     inner = partial(compile_graph, backends=backends)
-    built = labelled(PlanBuilder(fused, backends).instructions())
-    instructions = [with_loop(x, inner) for x in built]
+    instructions = []
+    for x in labelled(PlanBuilder(fused, backends).instructions()):
+        # The kernels of a loop are named after the call that it stands for.
+        with located(x.node.source if isinstance(x, CallLibrary) else None):
+            instructions.append(with_loop(x, inner))
     # The first call is likely to have the hinted sizes. Sizes that data decide are left out.
     known = set(argument_symbols(graph))
     precompile(
