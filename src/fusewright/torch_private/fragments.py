@@ -35,7 +35,7 @@ def restricts_attention(node: fx.Node) -> bool:
 def written_uncounted(node: fx.Node) -> list[fx.Node]:
     """The operands that `node` may write to without raising the versions of their examples."""
     target: Any = node.target
-    if target is torch._C._autograd._get_data_attr:
+    if target is torch._C._autograd._get_data_attr:  # type: ignore[attr-defined]
         # What `.data` gives shares its memory with the operand, but has a version of its own.
         is_written = version_of(example_of(node)) != 0
     elif isinstance(target, torch._ops.OpOverloadPacket):
