@@ -63,13 +63,23 @@ def test_a_division_by_zero_names_its_line():
     assert line_of(divide) in str(caught.value)
 
 
-def test_a_cached_graph_gives_the_line_that_the_code_has_now(tmp_path, monkeypatch, caplog):
+@pytest.mark.parametrize(
+    ("call", "problem"),
+    [
+        ("x[i]", "index 4 .*"),
+        ("torch.nn.functional.one_hot(i, 3)", "smaller than num_classes.*"),
+        ("x.to(torch.complex64).index_select(0, i)", "out of .*"),
+    ],
+)
+def test_a_cached_graph_gives_the_line_that_the_code_has_now(
+    call, problem, tmp_path, monkeypatch, caplog
+):
     monkeypatch.setenv("FUSEWRIGHT_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("FUSEWRIGHT_GRAPH_CACHE", "1")
     caplog.set_level("INFO", "fusewright")
     for line in (1, 20):
-        function = eval(compile("\n" * (line - 1) + "lambda x, i: x[i]", "model.py", "eval"))
-        with pytest.raises(IndexError, match=f"index 4 .*\n  at model.py:{line}$"):
+        function = eval(compile("\n" * (line - 1) + f"lambda x, i: {call}", "model.py", "eval"))
+        with pytest.raises((IndexError, RuntimeError), match=f"{problem}\n  at model.py:{line}$"):
             torch.compile(function, backend="fusewright")(torch.ones(3), torch.tensor([4, 0]))
     assert caplog.text.count("in the cache") == 1
 

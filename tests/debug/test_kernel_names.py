@@ -95,6 +95,8 @@ def test_any_class_name_makes_an_identifier():
         ("G['__import_train'].model._parameters['bias']", "model.bias"),
         ("L['encoder'].L", "encoder.L"),
         ("L['self']", ""),
+        ("L['args'][0].model.norm", "model.norm"),
+        ("L['args'][0]", "args.0"),
     ],
 )
 def test_dynamos_sources_become_attribute_paths(source, path):

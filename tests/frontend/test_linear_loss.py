@@ -13,6 +13,7 @@ from frontend.test_graph_cache import start  # noqa: F401
 from host_cuda import SMALL_AMPERE, SMALL_HOPPER, HostCuda
 from torch.utils.checkpoint import checkpoint
 
+import fusewright
 from benchmarks import loss as benchmark
 from benchmarks.accuracy import assert_accurate, float64_reference
 from fusewright.errors import DivergenceError
@@ -240,8 +241,16 @@ def test_symbolic_rows_and_bad_labels(device, chunks):
     # On a GPU a bad label is a device-side assertion, after which the process is of no use.
     for label in (CLASSES, -1) if device.type == "cpu" else ():
         labels[2, 50] = label
-        with pytest.raises(IndexError, match=f"label {label} is out of range for {CLASSES}"):
+        with pytest.raises(IndexError, match=f"label {label} is out of range for {CLASSES}") as bad:
             step(ours, *floats, labels)
+        assert __file__ in bad.value.__notes__[0]
+
+
+def test_the_report_counts_the_products_of_a_chunked_loss(chunks):
+    x, weight, bias, labels = head("cpu")
+    report = fusewright.explain(plain, x, weight.requires_grad_(), bias, labels)
+    assert sum(x.flops for x in report.steps) == 2 * 2 * BATCH * LENGTH * WIDTH * CLASSES
+    assert [call.op for call in report.library_calls] == [OPERATOR]
 
 
 @slow_on_the_cpu

@@ -22,7 +22,9 @@ _OPERATOR = re.compile(r"[ir]?(?:true)?(add|sub|mul|div|floordiv|pow|matmul|and|
 _ACRONYM = re.compile(r"(?:[A-Z][a-z](?=[A-Z]{2}))?[A-Z]+(?![a-z])")
 """Such as `RMS` and `SiLU`."""
 _PATH_ROOT = re.compile(
-    r".*(?:cell_contents|__globals__|__import_\w+)|^L\['(?:self|fn|function)'\]|^[LG](?=\[)"
+    r".*(?:cell_contents|__globals__|__import_\w+)|^L\['(?:self|fn|function)'\]"
+    r"|^L\['args'\]\[0\](?=\.)"  # This is `self`, inside a decorator of a method.
+    r"|^[LG](?=\[)"
 )
 _PATH_TABLES = frozenset(
     {"_modules", "_parameters", "_buffers", "_orig_mod", "__self__", "__dict__"}

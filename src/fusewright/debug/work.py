@@ -54,6 +54,11 @@ def _flops(node: Node) -> Int:
     op = ops.as_run(node.op)
     if isinstance(op, ops.Contraction | ops.DotProducts):
         return 2 * _elements(node.results[0]) * node.operands[0].shape[-1]
+    if isinstance(op, ops.TorchCall) and op.name.startswith("fusewright.linear_cross_entropy"):
+        # One product gives the logits, and one more the gradient of each factor.
+        loss = op.named(node)
+        products = 1 + sum(loss.wanted[:2])
+        return 2 * products * _elements(loss.x) * loss.weight.shape[0]
     if not isinstance(op, ops.TorchCall) or not op.name.startswith("aten."):
         return 0
     if not torch_private.is_operator(op.unverified().function):

@@ -28,7 +28,6 @@ from fusewright.runtime import plan_cache
 from fusewright.runtime.cuda_graphs import replayer_for
 from fusewright.runtime.driver import compile_graph
 from fusewright.runtime.executable import Arguments, CallPolicy, Executable
-from fusewright.runtime.instructions import LaunchKernel
 from fusewright.runtime.labels import Place, moved, relocated
 from fusewright.runtime.plan import Boxed, Plan
 from fusewright.runtime.progress import progress
@@ -219,7 +218,7 @@ class CompiledGraph:
         if given is not None and given.key == plan_cache.plan_key(graph, identity):
             return load_plan(given.data)
         plan = plan_cache.cached_plan(graph, identity, self._plan)
-        if self._moves and any(x.checks for x in plan.steps if isinstance(x, LaunchKernel)):
+        if self._moves:
             return plan.with_instructions(relocated(plan.instructions, self._moves))
         return plan
 

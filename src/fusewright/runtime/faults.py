@@ -1,4 +1,4 @@
-"""Says which op a kernel's fault came from, and with which index, once the kernel has stopped."""
+"""Says which op a fault came from, and with which index, once a kernel or a call has stopped."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 from fusewright import ops
 from fusewright.fusion.pipeline import FusedGraph, FusedKernel
 from fusewright.ir.fragments import regrow, with_sizes
-from fusewright.ir.graph import Graph, Source, Value
+from fusewright.ir.graph import HOST, Graph, Node, Source, Value
 from fusewright.ir.scalar import Fault
 from fusewright.ir.symbolic import Int, Symbol, evaluate
 from fusewright.runtime.naming import call_of
@@ -74,6 +74,12 @@ def data_checks(fused: FusedGraph, step: FusedKernel) -> Iterator[tuple[DataChec
             yield DataCheck(Fault.DIVISION_BY_ZERO, call_of(node), node.source), []
 
 
+def source_if_refusing(call: Node) -> Source | None:
+    """Where a library call was made, if it is given tensors that may hold indices or a verdict."""
+    tensors = (x for x in call.operands if x.device != HOST)
+    return None if all(x.dtype.is_floating_point for x in tensors) else call.source
+
+
 def _stored_behind(
     values: Sequence[Value], fused: FusedGraph, step: FusedKernel
 ) -> list[Value] | None:
@@ -112,6 +118,11 @@ def raise_located(
         suspects = []
     if places := dict.fromkeys(f"in {x.call}{_at(x.source)}" for x in suspects):
         raise type(error)(f"{error}, " + "\nor ".join(places)) from None
+
+
+def note_location(error: Exception, source: Source) -> None:
+    """A library's error keeps its class and its message, and the traceback ends with the line."""
+    error.add_note(_at(source).removeprefix("\n"))
 
 
 def _at(source: Source | None) -> str:

@@ -18,7 +18,7 @@ from fusewright.ir.symbolic import Int, Sym, Symbol, substitute, symbol, symbols
 from fusewright.loops.form import Label
 from fusewright.native.backend import Backend
 from fusewright.runtime.backends import Backends
-from fusewright.runtime.faults import raise_located
+from fusewright.runtime.faults import note_location, raise_located
 from fusewright.runtime.guards import conformed, number_types
 from fusewright.runtime.instructions import (
     AllocateBuffer,
@@ -109,8 +109,11 @@ class HostCode:
                 return [f"{buffer} = {self._allocator(buffer, like)}({layout})"]
             case LaunchKernel():
                 return self._launch(instruction)
-            case CallLibrary():
+            case CallLibrary(source=None):
                 return self._call(instruction)
+            case CallLibrary(source=source):
+                note = f"{self.name(note_location)}(error, {self.name(source)})"
+                return _on_error(self._call(instruction), note)
             case CopyBack(target, source):
                 return [f"{self.tensor(target)}.detach().copy_({self.tensor(source)})"]
             case FreeBuffers(buffers):
@@ -208,9 +211,8 @@ class HostCode:
             if self._profiled:
                 event = f"{self.name(profiler_event)}({self.name(Label(launch.name).symbol)})"
                 call = [f"with {event}: {call[0]}"]
-            if launch.checks:  # A `try` costs nothing until it catches.
-                handler = f"except Exception as error: {self._fault(launch)}; raise"
-                call = ["try:", f"    {call[0]}", handler]
+            if launch.checks:
+                call = _on_error(call, self._fault(launch))
         return [*lines, *call]
 
     def _fault(self, launch: LaunchKernel) -> str:
@@ -257,6 +259,11 @@ class HostCode:
         for buffer, result in zip(results, op.returns, strict=True):
             lines.append(f"{buffer} = returned{''.join(f'[{int(i)}]' for i in result.path)}")
         return [*lines, "del returned"]
+
+
+def _on_error(lines: Sequence[str], handler: str) -> list[str]:
+    """A `try` costs nothing until it catches."""
+    return ["try:", *(f"    {x}" for x in lines), f"except Exception as error: {handler}; raise"]
 
 
 def faster_function(call: CallLibrary, backends: Backends) -> Callable[..., Any] | None:

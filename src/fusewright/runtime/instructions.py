@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fusewright import ops
 from fusewright.fusion.segmenter import Segment
-from fusewright.ir.graph import Node, Op, TensorType
+from fusewright.ir.graph import Node, Op, Source, TensorType
 from fusewright.ir.layout import Shape
 from fusewright.ir.scalar import Buffer
 from fusewright.ir.symbolic import Int, Symbol
@@ -104,6 +104,8 @@ class CallLibrary:
     type: TensorType | None
     """The type of the first result."""
     node: Node = field(compare=False)
+    source: Source | None = field(default=None, compare=False)
+    """The line to give in an error, if the call takes integers or flags that it may refuse."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from fusewright.ir.graph import Source
 from fusewright.ir.scalar import Fault
 from fusewright.kernel.form import Kernel
 from fusewright.loops.form import Label
-from fusewright.runtime.instructions import LaunchKernel, PlanInstruction
+from fusewright.runtime.instructions import CallLibrary, LaunchKernel, PlanInstruction, Work
 from fusewright.runtime.kernels import runner_for
 
 Place: TypeAlias = tuple[str, int, str]
@@ -43,11 +43,13 @@ def relocated(
 ) -> list[PlanInstruction]:
     """For a cached plan, whose program has since moved to other lines."""
 
-    def moved_checks(launch: LaunchKernel) -> LaunchKernel:
-        checks = (replace(x, source=moved(x.source, moves)) for x in launch.checks)
-        return replace(launch, checks=tuple(checks))
+    def with_lines(step: Work) -> Work:
+        if isinstance(step, CallLibrary):
+            return replace(step, source=moved(step.source, moves))
+        checks = (replace(x, source=moved(x.source, moves)) for x in step.checks)
+        return replace(step, checks=tuple(checks))
 
-    return labelled(moved_checks(x) if isinstance(x, LaunchKernel) else x for x in instructions)
+    return labelled(with_lines(x) if isinstance(x, Work) else x for x in instructions)
 
 
 def place_of(source: Source) -> Place:

@@ -14,7 +14,7 @@ from fusewright.ir.symbolic import Symbol
 from fusewright.kernel.canonical import canonical_sizes
 from fusewright.ops.binding import bindings
 from fusewright.runtime.backends import Backends
-from fusewright.runtime.faults import data_checks
+from fusewright.runtime.faults import data_checks, source_if_refusing
 from fusewright.runtime.instructions import (
     AllocateBuffer,
     BindSize,
@@ -106,7 +106,8 @@ class PlanBuilder:
         yield from self._allocate([x.buffer for x in operands])
         results = tuple(map(self._fused.buffer_of, call.results))
         op = node.op.without_copies() if isinstance(node.op, ops.TorchCall) else node.op
-        yield CallLibrary(op, operands, results, next((x.type for x in node.results), None), node)
+        first = next((x.type for x in node.results), None)
+        yield CallLibrary(op, operands, results, first, node, source_if_refusing(node))
         yield from self._receive([node], call.results)
 
     def _finish(self) -> Iterator[PlanInstruction]:
