@@ -27,6 +27,7 @@ DEVICES = {"host-sm90": SMALL_HOPPER, "host-sm80": SMALL_AMPERE, "host-h100": H1
 
 _FLAGS = "-std=c++17 -O0 -w -shared -fPIC -fno-strict-aliasing -ffp-contract=off -U_FORTIFY_SOURCE"
 _CHECKS = "-fsanitize=alignment -fno-sanitize-recover=all"
+_MAP_WORDS = 16
 _FAILURES = {1: IndexError("index out of range"), 2: "deadlock", 3: "bad access to shared memory"}
 
 
@@ -68,7 +69,7 @@ class HostCuda(CudaGenerator):
 
     def __init__(self, device=SMALL_HOPPER):
         super().__init__(device)
-        header = (HERE / "hardware.h").read_text()
+        header = (HERE / "hardware.h").read_text() + (HERE / "warpgroups.cuh").read_text()
         self.fingerprint = (
             f"host {_FLAGS} {_CHECKS} {header} {nvrtc.fingerprint(device.capability)}"
         )
@@ -78,7 +79,10 @@ class HostCuda(CudaGenerator):
         entry, parameters = re.search(r"(fusewright_\w+)\((.*)\)", source).groups()
         assert f"\0{entry}\0".encode() in machine_code
         types = [p.rsplit(" ", 1)[0] for p in parameters.split(", ")]
-        words = ", ".join(f"bits_as<{kind}>(words[{i}])" for i, kind in enumerate(types))
+        plain = [kind for kind in types if kind != "MAP_PARAMETER"]
+        given = [f"bits_as<{kind}>(words[{i}])" for i, kind in enumerate(plain)]
+        described = (len(plain) + _MAP_WORDS * n for n in range(len(types) - len(plain)))
+        words = ", ".join([*given, *(f"encode_map(words, words + {i})" for i in described)])
         caller = f'extern "C" void call(const long long* words) {{ {entry}({words}); }}'
         text = f'#include "hardware.h"\n{nvrtc.header("routines.cuh")}{source}{caller}'
         return _build(text, _CHECKS)

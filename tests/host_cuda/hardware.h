@@ -17,9 +17,28 @@ struct Fiber {
   unsigned* mailboxes;
   int done, committed, copy_count;
   PendingCopy* copies;
+  int committed_products, product_count;
 };
 struct Machine { Fiber* current; Barrier cluster; int threads, blocks, fault; long scratch_bytes; char* first_scratch; long progress; };
 extern "C" { extern Machine machine; void yield_fiber(); void wait_at(Barrier*, int); void stop(int); }
+
+// The parts of `warpgroups.cuh` that are worth optimising, or that keep state.
+struct SharedMatrix { unsigned long long description; bool is_transposed; };
+struct PendingProduct {
+  float* sums;
+  int width;
+  bool is_bfloat16, adds;
+  SharedMatrix left, right;
+  bool has_rows;
+  unsigned short rows[2][16];
+  int group;
+};
+extern "C" {
+Barrier* named_barriers(int name);
+int copy_box(char* block_scratch, long offset, const char* first, const long long* description, const long* corner);
+void start_product(PendingProduct);
+void finish_products(int pending);
+}
 
 #define scratch (machine.current->scratch)
 ROUTINE unsigned block_index() { return machine.current->block; }

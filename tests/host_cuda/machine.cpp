@@ -54,6 +54,73 @@ static void resume(int number) {
   setcontext(&slot->start);
 }
 
+static Barrier named[16][32];
+extern "C" Barrier* named_barriers(int name) { return &named[machine.current->block % machine.blocks][name]; }
+
+static long swizzled(long offset) { return offset ^ (offset >> 7 & 7) << 4; }
+
+extern "C" int copy_box(char* block_scratch, long offset, const char* first, const long long* description, const long* corner) {
+  const int *box = (const int*)(description + 13), size = description[2];
+  long count = 1;
+  for (int dim = 0; dim < description[3]; ++dim) count *= box[dim];
+  if (offset + count * size > machine.scratch_bytes || corner[0] * size % 16) stop(3);
+  for (long element = 0; element < count; ++element) {
+    long rest = element, place = 0;
+    bool is_inside = true;
+    for (int dim = 0; dim < description[3]; rest /= box[dim++]) {
+      long at = corner[dim] + rest % box[dim];
+      is_inside &= at >= 0 && at < description[4 + dim];
+      place += at * (dim ? description[8 + dim] : size);
+    }
+    char* to = block_scratch + swizzled(offset + element * size);
+    is_inside ? memcpy(to, first + place, size) : memset(to, 0, size);
+  }
+  return count * size;
+}
+
+enum { MOST_PRODUCTS = 64 };
+static PendingProduct* own_products() {
+  static PendingProduct* products = (PendingProduct*)malloc(sizeof(PendingProduct) * MOST_PRODUCTS * MOST_FIBERS);
+  return products + MOST_PRODUCTS * (machine.current - fibers);
+}
+extern "C" void start_product(PendingProduct product) {
+  if (machine.current->product_count == MOST_PRODUCTS) stop(3);
+  product.group = machine.current->committed_products;
+  own_products()[machine.current->product_count++] = product;
+}
+
+// The layouts of the PTX manual for the 128-byte swizzle.
+static unsigned short element_of(SharedMatrix matrix, int row, int k) {
+  long start = (unsigned)matrix.description, panel = matrix.description >> 32;
+  long offset = matrix.is_transposed ? row / 64 * panel + k * 128 + row % 64 * 2 : row * 128 + k * 2;
+  return *(unsigned short*)(machine.current->scratch + swizzled(start + offset));
+}
+
+extern "C" void finish_products(int pending) {
+  Fiber* self = machine.current;
+  PendingProduct* products = own_products();
+  int kept = 0, thread = self->thread % 128;
+  for (int n = 0; n < self->product_count; ++n) {
+    PendingProduct& p = products[n];
+    if (p.group >= self->committed_products - pending) { products[kept++] = p; continue; }
+    auto widen = [&](unsigned x) { return p.is_bfloat16 ? from_bfloat16(x) : from_float16(x); };
+    double left[2][16];
+    for (int r = 0; r < 2; ++r)
+      for (int k = 0; k < 16; ++k)
+        left[r][k] = widen(p.has_rows ? p.rows[r][k] : element_of(p.left, thread / 32 * 16 + thread % 32 / 4 + 8 * r, k));
+    for (int column = 0; column < p.width / 4; ++column) {
+      float* sums = p.sums + column / 2 * 4 + column % 2;
+      double upper = p.adds ? sums[0] : 0, lower = p.adds ? sums[2] : 0;
+      for (int k = 0; k < 16; ++k) {
+        double right = widen(element_of(p.right, column / 2 * 8 + thread % 4 * 2 + column % 2, k));
+        upper += left[0][k] * right, lower += left[1][k] * right;
+      }
+      sums[0] = upper, sums[2] = lower;
+    }
+  }
+  self->product_count = kept;
+}
+
 struct Launch { void (*kernel)(const long long*); long blocks, threads, cluster, scratch_bytes; };
 
 extern "C" int launch(const Launch* launch, const long long* words) {
@@ -68,6 +135,7 @@ extern "C" int launch(const Launch* launch, const long long* words) {
   machine = {0, {}, threads, (int)launch->cluster, 0, guarded, shared};
   memset(barriers, 0, sizeof barriers);
   for (long first = 0; first < launch->blocks && !machine.fault; first += launch->cluster) {
+    memset(named, 0, sizeof named);
     memset(shared, 0xff, guarded * launch->cluster);
     for (int i = 0; i < count; ++i) {
       int block = i / threads, warp = block * warps + i % threads / 32;

@@ -31,6 +31,11 @@ class Device:
     def largest_cluster(self) -> int:
         return len(self.clusters) + 1
 
+    @property
+    def has_warpgroups(self) -> bool:
+        """Later GPUs replaced Hopper's warpgroup products with other instructions."""
+        return self.capability == 90 and self.largest_cluster > 1
+
     def resident_clusters(self, size: int) -> int:
         return self.multiprocessors if size == 1 else self.clusters[size - 2]
 

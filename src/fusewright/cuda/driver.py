@@ -62,7 +62,8 @@ class PrimaryContext:
             if blocks >= 2**31:
                 raise FusewrightError(f"a kernel needs {blocks} blocks, more than a grid can have")
             shape = blocks, config.threads, config.scratch_bytes
-            context = struct.pack("3Q4IQ", int(self._context), kernel, words, *shape, *attributes)
+            counts = words, len(config.tensor_maps)
+            context = struct.pack("4Q4IQ", int(self._context), kernel, *counts, *shape, *attributes)
             return Entry(_entry_library()["entry"], context, self)
 
         return entry

@@ -7,7 +7,9 @@ from contextlib import contextmanager
 
 import torch
 
+from fusewright.cuda.nvrtc import WARPGROUPS
 from fusewright.cuda.spelling import TYPES, from_bits, literal, pack, to_bits, unpack
+from fusewright.cuda.wgmma import ProductForm
 from fusewright.ir import dtypes
 from fusewright.ir.dtypes import HALVES
 from fusewright.ir.scalar import Buffer, Memory
@@ -26,6 +28,9 @@ _SPELLINGS = {
     "where": "{0} ? {1} : {2}",
     "divide_by_shared": "divide_by_shared({0}, {1})",
 }
+
+_TEMPLATES = ("await", "grow_registers", "shrink_registers")
+"""Intrinsics whose one operand must be known when the kernel is compiled."""
 
 
 def emit(function: LoopFunction) -> str:
@@ -60,14 +65,27 @@ class _CudaEmitter:
         for buffer, offset in function.scratch.items():
             kind = TYPES[buffer.dtype]
             self._line(f"{kind}* const {self._scratch[buffer]} = ({kind}*)(scratch + {offset});")
+        everything = list(loops.instructions(function.body))
+        products = [x for x in everything if isinstance(x, loops.WarpgroupProduct)]
+        self._sums = {product.sums for product in products}
         for variable in function.variables:
             kind = "unsigned" if _is_paired(variable) else TYPES[variable.dtype]
-            self._line(f"{kind} {', '.join(_slots(variable))};")
-        calls = (x for x in loops.instructions(function.body) if isinstance(x, loops.Intrinsic))
+            whole = [f"m{variable.number}[{variable.lanes}]"] if variable in self._sums else []
+            self._line(f"{kind} {', '.join(whole or self._slots(variable))};")
+        calls = (x for x in everything if isinstance(x, loops.Intrinsic))
         if all(call.name != "await_previous_kernel" for call in calls):
             self._line("await_previous_kernel();")
         self._block(function.body)
-        self.text = "\n".join([self._signature(), *self._lines, "}", ""])
+        forms = [form.definition for form in dict.fromkeys(map(ProductForm.of, products))]
+        opening = [f'#include "{WARPGROUPS}"', "#ifdef __CUDA_ARCH__", *forms, "#endif"]
+        self.text = "\n".join([*opening * bool(forms), self._signature(), *self._lines, "}", ""])
+
+    def _slots(self, variable: Variable) -> list[str]:
+        if variable in self._sums:
+            return [f"m{variable.number}[{lane}]" for lane in range(variable.lanes)]
+        words = variable.lanes * variable.dtype.itemsize // 4
+        count = words if _is_paired(variable) else variable.lanes
+        return [f"m{variable.number}_{slot}" for slot in range(count)]
 
     def _signature(self) -> str:
         # No pointer is `__restrict__`: the compiler would move its reads above the opening wait.
@@ -81,6 +99,7 @@ class _CudaEmitter:
                 constant = "" if buffer in written else "const "
                 parameters.append(f"{constant}{TYPES[buffer.dtype]}* {buffer}")
         parameters += [f"i64 size{number}" for number in range(len(function.config.sizes))]
+        parameters += [f"MAP_PARAMETER map{n}" for n in range(len(function.config.tensor_maps))]
         cluster = f" CLUSTER({function.config.cluster})" if function.config.cluster > 1 else ""
         bounds = f"KERNEL({function.config.threads}, {function.resident_blocks or 0})"
         return f"{bounds}{cluster} {function.config.label.symbol}({', '.join(parameters)}) {{"
@@ -123,6 +142,12 @@ class _CudaEmitter:
                 self._merge(function, address, value)
             case loops.Write(address, value):
                 self._write(address, value)
+            case loops.TileCopy() | loops.WarpgroupProduct() | loops.AwaitProducts():
+                self._tile_instruction(instruction)
+            case loops.Copy(destination, source, True):
+                wanted = "true" if source.mask is None else self._of(source.mask, 1)[0]
+                places = f"&{self._element(destination, 0)}, &{self._element(source, 0)}"
+                self._line(f"copy_or_zero({places}, {wanted});")
             case loops.Copy(destination, source):
                 width = source.alignment * source.buffer.dtype.itemsize
                 for lane in range(0, source.lanes, source.alignment):
@@ -136,11 +161,11 @@ class _CudaEmitter:
                 self._lanes[result] = self._of(value, result.lanes)
             case loops.Assign(variable, value):
                 given = self._words if _is_paired(variable) else self._of
-                pairs = zip(_slots(variable), given(value, variable.lanes), strict=True)
+                pairs = zip(self._slots(variable), given(value, variable.lanes), strict=True)
                 self._line(" ".join(f"{slot} = {text};" for slot, text in pairs))
             case loops.Fetch(result, variable):
                 define = self._define_pairs if _is_paired(variable) else self._define
-                define(result, _slots(variable))
+                define(result, self._slots(variable))
             case loops.Intrinsic(result, name, operands):
                 self._intrinsic(result, name, operands)
             case loops.For(counter, extent, body):
@@ -156,6 +181,26 @@ class _CudaEmitter:
                     self._block(then)
                 with self._braces("else"):
                     self._block(otherwise)
+
+    def _tile_instruction(self, instruction: loops.Instruction) -> None:
+        match instruction:
+            case loops.TileCopy(destination, source, corner, barrier, blocks):
+                number = self._function.config.tensor_maps.index(source)
+                to, counter = (f"&{self._element(x, 0)}" for x in (destination, barrier))
+                place = ", ".join(self._of(x, 1)[0] for x in corner)
+                self._line(f"copy_tile<{blocks}>({to}, map{number}, {counter}, {place});")
+            case loops.WarpgroupProduct(sums, left, right, adds):
+                operands = f"{self._matrix(left)}, {self._matrix(right)}, {self._of(adds, 1)[0]}"
+                form = ProductForm.of(instruction)
+                self._line(f"multiply_tiles({form.tag}(), m{sums.number}, {operands});")
+            case loops.AwaitProducts(pending, ready):
+                pins = "".join(f" pin(m{sums.number});" for sums in ready)
+                self._line(f"await_products<{pending}>();{pins}")
+
+    def _matrix(self, matrix: loops.SharedMatrix | Operand) -> str:
+        if isinstance(matrix, loops.SharedMatrix):
+            return f"describe_matrix(&{self._element(matrix.start, 0)}, {matrix.panel_bytes or 16})"
+        return f"Words<4>{{{{{', '.join(self._words(matrix, 8))}}}}}"
 
     def _of(self, operand: Operand, count: int) -> list[str]:
         if isinstance(operand, Immediate):
@@ -351,8 +396,12 @@ class _CudaEmitter:
             self._lanes[result] = unpack(
                 self._declare(result, "unsigned", moved), first.dtype, first.lanes
             )
-        elif name == "await":
-            self._line(f"await<{text(operands[0])}>();")
+        elif name in _TEMPLATES:
+            self._line(f"{name}<{text(operands[0])}>();")
+        elif name == "store_matrices":
+            row, value = operands
+            assert not isinstance(value, Address)
+            self._line(f"{name}({text(row)}, {', '.join(self._words(value, 8))});")
         else:
             for lane in range(first.lanes if first else 1):
                 guard = self._guard(first, lane) if isinstance(first, Address) else ""
@@ -363,13 +412,6 @@ def _is_paired(value: Variable | Register) -> bool:
     """Whether its lanes are kept several to a word, as they are in memory."""
     is_narrow = value.dtype in (*HALVES, torch.int8, torch.uint8)
     return is_narrow and value.lanes * value.dtype.itemsize >= 4
-
-
-def _slots(variable: Variable) -> list[str]:
-    count = (
-        variable.lanes * variable.dtype.itemsize // 4 if _is_paired(variable) else variable.lanes
-    )
-    return [f"m{variable.number}_{slot}" for slot in range(count)]
 
 
 def _words_at_once(address: Address) -> int:

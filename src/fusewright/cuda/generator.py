@@ -46,6 +46,7 @@ class CudaGenerator:
             widens_products=True,
             convolves_channels_last=True,
             generates_products=True,
+            tile_blocks=device.multiprocessors if device.has_warpgroups else 0,
             overlaps_launches=True,
             adds_bias_apart=True,
             convolves_in_tf32=True,

@@ -4,7 +4,7 @@
 #define KERNEL(threads, resident) extern "C" __global__ void __launch_bounds__(threads, resident)
 #define CLUSTER(blocks) __cluster_dims__(blocks, 1, 1)
 
-extern __shared__ __align__(16) char scratch[];
+extern __shared__ __align__(1024) char scratch[];
 
 ROUTINE unsigned block_index() { return blockIdx.x; }
 ROUTINE unsigned thread_index() { return threadIdx.x; }

@@ -9,6 +9,8 @@ from typing import Any
 from fusewright.errors import CompilerError, SetupError
 
 OLDEST = 80
+WARPGROUPS = "warpgroups.cuh"
+"""Included only by the kernels that need it, which then run on sm_90 and on nothing later."""
 # Fusing multiplies with adds is off, so that a value computed twice has the same bits both times.
 _OPTIONS = ("--std=c++17", "--fmad=false", "--minimal", "-default-device", "-w")
 
@@ -39,7 +41,7 @@ def architecture(capability: int) -> int:
 
 
 def fingerprint(capability: int) -> str:
-    return f"nvrtc {version()} sm_{capability} {_OPTIONS}\n{prelude()}"
+    return f"nvrtc {version()} sm_{capability} {_OPTIONS}\n{prelude()}{header(WARPGROUPS)}"
 
 
 def compile_source(source: str, capability: int) -> bytes:
@@ -47,9 +49,11 @@ def compile_source(source: str, capability: int) -> bytes:
     nearest = architecture(capability)
     prefix, form = ("sm", "CUBIN") if nearest // 10 == capability // 10 else ("compute", "PTX")
     nvrtc = _bindings()
-    _, program = nvrtc.nvrtcCreateProgram((prelude() + source).encode(), b"kernel.cu", 0, [], [])
+    headers = [header(WARPGROUPS).encode()], [WARPGROUPS.encode()]
+    _, program = nvrtc.nvrtcCreateProgram((prelude() + source).encode(), b"kernel.cu", 1, *headers)
+    name = f"{prefix}_{nearest}{'a' if WARPGROUPS in source else ''}"
     try:
-        options = [option.encode() for option in (f"-arch={prefix}_{nearest}", *_OPTIONS)]
+        options = [option.encode() for option in (f"-arch={name}", *_OPTIONS)]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])

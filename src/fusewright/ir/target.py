@@ -41,6 +41,8 @@ class Target:
     """Whether the library can add a product of 16-bit floats into a float32 result."""
     generates_products: bool = False
     """Whether products of few rows, and attention for few queries, are generated."""
+    tile_blocks: int = 0
+    """How many blocks multiply tiles at once, with a copy engine and warpgroup products."""
     slow_products: frozenset[torch.dtype] = frozenset()
     """The dtypes that the library only emulates, so that products of any size are generated."""
     overlaps_launches: bool = False

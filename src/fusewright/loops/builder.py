@@ -154,7 +154,8 @@ class InstructionBuilder:
             self._allocated[buffer] = self.new_scratch(buffer.dtype, buffer.size)
         return self._allocated[buffer]
 
-    def new_scratch(self, dtype: torch.dtype, size: int) -> Buffer:
+    def new_scratch(self, dtype: torch.dtype, size: int, alignment: int = 1) -> Buffer:
+        self._scratch_end = round_up(self._scratch_end, alignment)
         buffer = Buffer(f"scratch{len(self.scratch)}", dtype, size, Memory.SHARED)
         self._allocated[buffer], self.scratch[buffer] = buffer, self._scratch_end
         self._scratch_end += round_up(size * dtype.itemsize, SCRATCH_ALIGNMENT)

@@ -147,6 +147,8 @@ class Copy:
 
     destination: Address
     source: Address
+    fills: bool = False
+    """Whether zeros are written where the source is masked."""
 
 
 @dataclass(frozen=True)
@@ -164,6 +166,69 @@ class MatrixProduct:
     left: Operand
     right: Operand
     sums: Operand
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A strided view of a buffer for the copy engine (TMA). All dims are listed innermost first.
+
+    A copy moves one box. Its rows have 128 bytes, and lie in scratch with the 128-byte swizzle.
+    What lies beyond the extents is read as zero.
+    """
+
+    buffer: Buffer
+    offset: Int
+    extents: tuple[Int, ...]
+    strides: tuple[Int, ...]
+    """Of all dims but the first, whose stride is 1. With `offset`, multiples of 16 bytes."""
+    box: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class TileCopy:
+    """Starts to copy the box at `corner` into scratch, and counts its bytes on `barrier`.
+
+    With several `blocks`, it goes to the same place in each block of the cluster.
+    """
+
+    destination: Address
+    source: TensorMap
+    corner: tuple[Operand, ...]
+    barrier: Address
+    blocks: int = 1
+
+
+@dataclass(frozen=True)
+class SharedMatrix:
+    """An operand of a `WarpgroupProduct` in scratch, in swizzled rows of 128 bytes."""
+
+    start: Address
+    panel_bytes: int | None = None
+    """None if the rows run along the depth. Otherwise there is a row for each step of the depth,
+    and each further 64 elements lie in a panel that is this far from the one before."""
+
+
+@dataclass(frozen=True)
+class WarpgroupProduct:
+    """Four warps start to add a 64 x 16 matrix times a 16 x n one to `sums`, of n / 2 lanes.
+
+    Warp `w` holds the rows from `16 * w`. Each 4 lanes of `sums` are 8 columns, laid out as in a
+    `MatrixProduct`, and so is `left` if it is in registers. Where `adds` is false, the product
+    replaces the sums. The intrinsics "begin_products" and "commit_products" enclose a group.
+    """
+
+    sums: Variable
+    left: SharedMatrix | Operand
+    right: SharedMatrix
+    adds: Operand
+
+
+@dataclass(frozen=True)
+class AwaitProducts:
+    """Waits until at most `pending` groups of products are running. `sums` can then be fetched."""
+
+    pending: int
+    sums: tuple[Variable, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -195,7 +260,7 @@ class Intrinsic:
     "barrier" orders scratch among a block's threads. "commit" closes a group of copies, and
     "await" waits until at most as many groups as its operand are pending. "warm" asks the cache
     for an address, which may be out of bounds. "await_previous_kernel" is implied at the start of a
-    function that does not have it.
+    function that does not have it. `loops/warpgroups.py` has those for warps with roles.
     """
 
     result: Register | None
@@ -226,6 +291,9 @@ Instruction: TypeAlias = (
     | Transposed
     | Copy
     | MatrixProduct
+    | TileCopy
+    | WarpgroupProduct
+    | AwaitProducts
     | Check
     | Assign
     | Fetch
@@ -250,6 +318,8 @@ class Label:
 
 
 UNLABELLED = Label()
+MAP_RANK = 5
+"""The most dims of a tensor map."""
 
 
 @dataclass(frozen=True)
@@ -266,6 +336,20 @@ class LaunchConfig:
     effort: int
     """Roughly the instructions that the longest block runs."""
     label: Label = UNLABELLED
+    tensor_maps: tuple[TensorMap, ...] = ()
+    """They are made for each launch, and follow the other arguments."""
+
+    @property
+    def constants(self) -> list[Int]:
+        """What the entry of a back end takes after the buffers. `cuda/entry.ll` has the format."""
+        words: list[Int] = [*self.sizes]
+        for x in self.tensor_maps:
+            size, unused = x.buffer.dtype.itemsize, [1] * (MAP_RANK - len(x.box))
+            words += [self.buffers.index(x.buffer), x.offset * size, size, len(x.box)]
+            words += [*x.extents, *unused, *(stride * size for stride in x.strides), *unused]
+            box = [*x.box, *unused, 0]
+            words += [low | high << 32 for low, high in zip(box[::2], box[1::2], strict=True)]
+        return words
 
 
 @dataclass(frozen=True)
@@ -300,6 +384,10 @@ def instructions(block: Block) -> Iterator[Instruction]:
         yield instruction
         for inner in _blocks_in(instruction):
             yield from instructions(inner)
+
+
+def tensor_maps(block: Block) -> tuple[TensorMap, ...]:
+    return tuple({x.source: None for x in instructions(block) if isinstance(x, TileCopy)})
 
 
 def _blocks_in(instruction: Instruction) -> tuple[Block, ...]:

@@ -50,6 +50,12 @@ class Indices:
             known = self._known[key] = self._emit(index, key[1])
         return known
 
+    def named(self, value: Operand, extent: Int) -> Axis:
+        """A new axis that stands for a computed `value`, which must be in `range(extent)`."""
+        axis = Axis(f"n{len(self.loops)}", extent)
+        self.loops[axis] = self._builder.cast(value, self._builder.index_dtype)
+        return axis
+
     def is_negative(self, index: Int, lookups: Sequence[Operand] = ()) -> Operand:
         builder, index = self._builder, self._with_same_sign(index)
         if at_most(index, -1) or at_most(0, index):

@@ -16,7 +16,14 @@ from fusewright.kernel.form import Kernel, Part
 from fusewright.kernel.sizes import SizeClass
 from fusewright.loops.builder import InstructionBuilder
 from fusewright.loops.effort import effort_of_block
-from fusewright.loops.form import UNLABELLED, Label, LaunchConfig, LoopFunction, Operand
+from fusewright.loops.form import (
+    UNLABELLED,
+    Label,
+    LaunchConfig,
+    LoopFunction,
+    Operand,
+    tensor_maps,
+)
 from fusewright.loops.fragments import FragmentWriter
 from fusewright.loops.generator import Generator
 from fusewright.loops.indices import Indices
@@ -154,9 +161,10 @@ def write_function(
 
     choose(sections, 0)
     sizes, shape = tuple(sorted(builder.sizes, key=str)), (first.threads, first.cluster)
-    effort = effort_of_block(builder.body)
+    needs = builder.scratch_bytes, effort_of_block(builder.body)
+    maps = tensor_maps(builder.body)
     return LoopFunction(
-        LaunchConfig(buffers, sizes, blocks(sections), *shape, builder.scratch_bytes, effort),
+        LaunchConfig(buffers, sizes, blocks(sections), *shape, *needs, tensor_maps=maps),
         first.resident_blocks,
         builder.scratch,
         tuple(builder.variables),

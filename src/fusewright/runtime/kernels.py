@@ -97,7 +97,7 @@ class KernelRunner(dict[Sizes, Launcher]):
         remainders += [(1, 0)] * len(variant.workspaces)
         for launch, entry in zip(variant.launches, loaded.entries, strict=True):
             if blocks := evaluate(launch.config.blocks, values):
-                constants = [values[size] for size in launch.config.sizes]
+                constants = [evaluate(word, values) for word in launch.config.constants]
                 handlers = on_misaligned, self.backend.fail
                 launchers.append(make_launcher(entry(blocks), remainders, constants, *handlers))
         return Invocation(

@@ -32,6 +32,7 @@ from fusewright.kernel.ragged import Ragged
 from fusewright.kernel.sizes import SizeClass
 
 WARP = 32
+WARPGROUP = 4 * WARP
 
 
 class Loop(Enum):
