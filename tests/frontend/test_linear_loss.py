@@ -18,7 +18,7 @@ from benchmarks import loss as benchmark
 from benchmarks.accuracy import assert_accurate, float64_reference
 from fusewright.errors import DivergenceError
 from fusewright.frontend.linear_loss import function, loop, matching
-from fusewright.frontend.linear_loss.chunk import Chunk, Step
+from fusewright.frontend.linear_loss.chunk import LogitStep, LossChunk
 from fusewright.ops import elementwise
 from fusewright.runtime.backends import backend_for
 from fusewright.runtime.driver import compile_graph
@@ -439,11 +439,13 @@ def test_a_processor_with_bfloat16_products(chunks, monkeypatch):
 @pytest.mark.parametrize("classes", [50257, 128256])
 @pytest.mark.parametrize("is_elaborate", [False, True])
 def test_a_gpu_writes_the_gradient_over_the_logits(classes, is_elaborate):
-    capping = Step("div", bfloat16), Step("tanh", bfloat16), Step("mul", bfloat16)
-    steps = (*capping * is_elaborate, Step("cast", float32))
+    capping = LogitStep("div", bfloat16), LogitStep("tanh", bfloat16), LogitStep("mul", bfloat16)
+    steps = (*capping * is_elaborate, LogitStep("cast", float32))
     shape, bias = (classes + -classes % 8, 2048), bfloat16 if is_elaborate else None
     options = steps, 0.1 * is_elaborate, True, is_elaborate
-    chunk = Chunk(torch.device("cpu"), bfloat16, 4096, shape, (2048, 1), classes, bias, *options)
+    chunk = LossChunk(
+        torch.device("cpu"), bfloat16, 4096, shape, (2048, 1), classes, bias, *options
+    )
     backend = HostCuda(SMALL_HOPPER)
     plan = compile_graph(chunk.graph(), lambda _: backend)
     assert [x.op.name for x in plan.steps if isinstance(x, CallLibrary)] == ["linear"]
@@ -487,8 +489,8 @@ def test_the_check_looks_inside_a_chunk(device, chunks, monkeypatch):
             patch.setattr(elementwise, "log", elementwise.sqrt)
             return compile_graph(built[-1].graph())
 
-    built, graph = [], Chunk.graph
-    monkeypatch.setattr(Chunk, "graph", lambda self: built.append(self) or graph(self))
+    built, graph = [], LossChunk.graph
+    monkeypatch.setattr(LossChunk, "graph", lambda self: built.append(self) or graph(self))
     monkeypatch.setattr(loop, "compile_graph", with_a_fault)
     with pytest.raises(DivergenceError):
         step(compiled(plain)[0], *head(device, classes=112))

@@ -9,15 +9,13 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-import torch
 from torch import Tensor, fx
+from torch.types import py_sym_types
 
 from fusewright import torch_private
 from fusewright.aten import library, storage
 from fusewright.aten.sources import name_of
 from fusewright.torch_private import shapes
-
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def inline_regions(module: fx.GraphModule) -> None:
@@ -59,7 +57,7 @@ def _outline(argument: Any, with_strides: bool) -> Any:
     if isinstance(x, Tensor):
         sizes = [*x.shape, *((*x.stride(), x.storage_offset()) if with_strides else ())]
         return x.dtype, x.device, [_outline(size, False) for size in sizes]
-    return shapes.expression_of(x) if isinstance(x, _SYMBOLIC) else x
+    return shapes.expression_of(x) if isinstance(x, py_sym_types) else x
 
 
 def _inline(module: fx.GraphModule, call: fx.Node, body: fx.GraphModule) -> None:

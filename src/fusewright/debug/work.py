@@ -57,8 +57,8 @@ def _flops(node: Node) -> Int:
     if isinstance(op, ops.TorchCall) and op.name.startswith("fusewright.linear_cross_entropy"):
         # One product gives the logits, and one more the gradient of each factor.
         loss = op.named(node)
-        products = 1 + sum(loss.wanted[:2])
-        return 2 * products * _elements(loss.x) * loss.weight.shape[0]
+        multiplications: Int = _elements(loss.x) * loss.weight.shape[0]
+        return 2 * multiplications * (1 + int(sum(loss.wanted[:2])))
     if not isinstance(op, ops.TorchCall) or not op.name.startswith("aten."):
         return 0
     if not torch_private.is_operator(op.unverified().function):

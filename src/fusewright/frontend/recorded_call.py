@@ -10,6 +10,7 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor
+from torch.types import py_sym_types
 
 from fusewright.aten.recorder import TraceMode, depends_on_data, user_line
 from fusewright.errors import TraceError
@@ -20,7 +21,6 @@ from fusewright.frontend.state import State
 from fusewright.frontend.watch import Watch, values_in
 from fusewright.torch_private import tracing
 
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _CALLS_WITH_OTHER_DRAWS = 8
 _NOT_REPEATED = "which a program would not do again"
 
@@ -192,12 +192,12 @@ def _undo(changes: Sequence[Change]) -> None:
 
 
 def _is_fake(x: object) -> bool:
-    return tracing.is_fake(x) or isinstance(x, _SYMBOLIC)
+    return tracing.is_fake(x) or isinstance(x, py_sym_types)
 
 
 def _outline(value: object) -> list[object]:
     """Equal for a value and one that was built again in the same way."""
-    plain = (int, float, complex, str, bytes, numpy.number, torch.dtype, *_SYMBOLIC)
+    plain = (int, float, complex, str, bytes, numpy.number, torch.dtype, *py_sym_types)
     return [repr(x) if isinstance(x, plain) else type(x) for x in values_in(value)]
 
 

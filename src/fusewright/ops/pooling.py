@@ -40,6 +40,10 @@ class _Pool(Stencil):
             w.count == 1 and w.length == w.size and w.tap(0, 0).source == 0 for w in self.windows
         )
 
+    def term(self, site: Site, step: Index) -> Scalar:
+        taps = self.taps(site, step)
+        return self.or_identity(exist(site, taps), self.read(site, site.operands[0], taps))
+
     def reduced(self, kind: Any, x: Value) -> Value:
         dims = range(x.rank - self.rank, x.rank)
         return ops.unsqueeze(ops.reduce(kind, x, dims), dims)
@@ -89,10 +93,6 @@ class AveragePool(_Average):
         x, (y,), (operator, *arguments) = ops.widen(node.operands[0]), node.results, self.call()
         (wide,) = aten_call(operator, [x, *arguments], y.type.with_dtype(x.dtype))
         return ops.cast(wide, y.dtype)
-
-    def term(self, site: Site, step: Index) -> Scalar:
-        taps = self.taps(site, step)
-        return self.or_identity(exist(site, taps), self.read(site, site.operands[0], taps))
 
     def finish(self, site: Site, merged: Scalar) -> Scalar:
         return super().finish(site, self.divided(site, merged, site.index[-self.rank :]))
@@ -206,10 +206,6 @@ class MaxPool(_Max):
         (x,), (operator, *arguments) = node.operands, self.call()
         y, indices = aten_call(operator, [x, *arguments], *(y.type for y in node.results[:2]))
         return y, indices, MaxPosition(self.windows, self.smallest_position)(x, y)
-
-    def term(self, site: Site, step: Index) -> Scalar:
-        taps = self.taps(site, step)
-        return self.or_identity(exist(site, taps), self.read(site, site.operands[0], taps))
 
     def expand(self, *operands: Value) -> tuple[Value, ...]:
         (x,) = operands

@@ -95,10 +95,18 @@ class _OverDims(Reduction):
 
 
 @dataclass(frozen=True)
-class Reduce(_OverDims):
+class ReduceDims(_OverDims):
     """Keeps the dtype. An empty run gives the identity; on bool, max is any and min is all."""
 
     kind: Kind
+
+    @property
+    def name(self) -> str:
+        return "reduce"
+
+    @classmethod
+    def names(cls) -> Sequence[str]:
+        return ["reduce"]
 
     def infer(self, *operands: TensorType) -> TensorType:
         ordering = self.kind in ("max", "min")
@@ -260,7 +268,7 @@ class ExponentialSum(_OverDims):
         return (self.kept(operands[0], dtypes.FLOATS - dtypes.HALVES),) * 2
 
     def reference(self, *operands: Tensor) -> tuple[Tensor, ...]:
-        peak = Reduce(self.dims, "max").reference(*operands)
+        peak = ReduceDims(self.dims, "max").reference(*operands)
         return peak, (self.as_rows(operands[0]) - peak.unsqueeze(-1)).exp().sum(-1)
 
     def lower(self, site: Site) -> State:
@@ -361,7 +369,7 @@ class Cumulative(Reduction):
 
 
 def reduce(kind: Kind, x: Value, dims: Sequence[int]) -> Value:
-    return Reduce(tuple(sorted(dims)), kind)(x) if dims else x
+    return ReduceDims(tuple(sorted(dims)), kind)(x) if dims else x
 
 
 def arg_reduce(kind: Literal["max", "min"], x: Value, dims: Sequence[int]) -> tuple[Value, ...]:

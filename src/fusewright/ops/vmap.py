@@ -104,7 +104,7 @@ class Vmap:
                 return ops.permute(x, [*range(rank), *(rank + dim for dim in dims)])
             case ops.Slice(starts, sizes, steps):
                 return ops.Slice((0,) * rank + starts, leading + sizes, (1,) * rank + steps)(x)
-            case ops.Reduce(dims, kind):
+            case ops.ReduceDims(dims, kind):
                 return ops.reduce(kind, x, [rank + dim for dim in dims])
         return None
 

@@ -45,7 +45,7 @@ def axes_over(shape: Sequence[Int]) -> Index:
 
 def cases_of(value: Value, index: Index) -> list[Case]:
     """They cover every place of the axes in `index`. Raises `Unknown`."""
-    return list(_Splitter().cases(element_of(value, index), ()))
+    return list(_CaseSplitter().cases(element_of(value, index), ()))
 
 
 def element_of(value: Value, index: Index) -> Scalar:
@@ -79,7 +79,7 @@ class _Site:
 
     def lookup(self, value: Scalar, extent: Int, mask: Scalar = TRUE) -> Int:
         """An index that might be out of range must stay in the graph, and raise its error."""
-        place, *others = {place for _, place in _Splitter().cases(value, ())}
+        place, *others = {place for _, place in _CaseSplitter().cases(value, ())}
         if others or not (are_contradictory([place + 1]) and are_contradictory([extent - place])):
             raise Unknown
         return place  # type: ignore[no-any-return]
@@ -91,7 +91,7 @@ class _Site:
         return scalar.negative(left - right)
 
 
-class _Splitter:
+class _CaseSplitter:
     def __init__(self) -> None:
         self._steps = 0
 

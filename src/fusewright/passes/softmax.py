@@ -23,7 +23,7 @@ def declare_softmaxes(graph: Graph) -> Graph:
         if (dims := _shifted_dims(node)) is None or (weights := node.results[0]) in exposed:
             continue
         # Tiny weights lose their last digits, which only the sum and the shares of it cannot show.
-        shares = [x for x in graph.users[weights] if x.op != ops.Reduce(dims, "sum")]
+        shares = [x for x in graph.users[weights] if x.op != ops.ReduceDims(dims, "sum")]
         peak = _repeated(node.operands[0].node.operands[1]).node
         if peak not in declared and all(_is_share(x, weights, dims) for x in shares):
             exp = ew.softmax_exp if shares else ew.approximate_exp
@@ -55,8 +55,8 @@ def _shifted_dims(node: Node) -> tuple[int, ...] | None:
         return None
     x, peaks = difference.operands
     match _repeated(peaks).node:
-        case Node(ops.Reduce(dims, "max"), [source]) if source is x and _runs_along(peaks, dims):
-            return dims
+        case Node(ops.ReduceDims(dims, "max"), [source]) if source is x:
+            return dims if _runs_along(peaks, dims) else None
     return None
 
 
@@ -73,7 +73,7 @@ def _is_share(node: Node, weights: Value, dims: tuple[int, ...]) -> bool:
         factor = _repeated(total).node
     elif not _applies(node, ew.div) or node.operands[0] is not weights:
         return False
-    return factor.op == ops.Reduce(dims, "sum") and factor.operands[0] is weights
+    return factor.op == ops.ReduceDims(dims, "sum") and factor.operands[0] is weights
 
 
 def _runs_along(value: Value, dims: tuple[int, ...]) -> bool:

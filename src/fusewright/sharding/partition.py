@@ -151,11 +151,11 @@ class _Partitioner:
             return operands
         if not strategy.labels.includes(self._rank) and all(x.device != HOST for x in types):
             # Outside the mesh a result is zeros, in the dtype of the members' partial results.
-            widens = isinstance(op, ops.Reduce) and strategy.reduced
+            widens = isinstance(op, ops.ReduceDims) and strategy.reduced
             return [ops.widen(zeros(x)) if widens else zeros(x) for x in types]
         if isinstance(op, ops.Gather | ops.Scatter):
             return [index_locally(node, op, strategy, operands, self._rank)]
-        if isinstance(op, ops.Reduce) and strategy.reduced:
+        if isinstance(op, ops.ReduceDims) and strategy.reduced:
             operands = [ops.widen(operands[0])]
         if strategy.factors.addends and not self._is_first(strategy):
             operands = operands[: -strategy.factors.addends]

@@ -181,7 +181,7 @@ def _commutes_with(node: Node, merge: Merge | None) -> bool:
         return True
     if node.results[0].dtype in dtypes.HALVES:
         return False  # The graph rounds each merged operand, and no pass removes a rounding.
-    if isinstance(op, ops.Reduce):
+    if isinstance(op, ops.ReduceDims):
         return op.kind == merge
     return merge == "sum" and isinstance(op, ops.Elementwise) and op.function in (ew.add, ew.sub)
 

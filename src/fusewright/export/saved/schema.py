@@ -99,7 +99,7 @@ OPS = {
         "combine": ("kind", _word("sum", "prod", "mean", "amax", "amin")),
         "include_self": ("include_self", _FLAG),
     }),
-    "reduce": OpSchema(ops.Reduce, [1], _AXES | {"combine": ("kind", _COMBINE)}),
+    "reduce": OpSchema(ops.ReduceDims, [1], _AXES | {"combine": ("kind", _COMBINE)}),
     "arg_reduce": OpSchema(ops.ArgReduce, [1], _AXES | {"combine": ("kind", _word("max", "min"))}),
     "moments": OpSchema(ops.Welford, [1], _AXES),
     "scan": OpSchema(ops.Cumulative, [1], _AXIS | {"combine": ("kind", _SCAN)}),

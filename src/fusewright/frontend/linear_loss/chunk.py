@@ -19,7 +19,7 @@ SCALINGS = {"mul": ew.mul, "div": ew.div}
 """The steps that take a factor."""
 
 
-class Step(NamedTuple):
+class LogitStep(NamedTuple):
     """An elementwise op between the product and the loss, and the dtype that it rounds to."""
 
     kind: str
@@ -27,17 +27,17 @@ class Step(NamedTuple):
     dtype: torch.dtype
 
 
-def steps_as_text(steps: Sequence[Step]) -> str:
+def steps_as_text(steps: Sequence[LogitStep]) -> str:
     """An operator's arguments have no type for a list of pairs."""
     return " ".join(f"{kind}:{dtypes.name(dtype)}" for kind, dtype in steps)
 
 
-def steps_from_text(text: str) -> tuple[Step, ...]:
+def steps_from_text(text: str) -> tuple[LogitStep, ...]:
     pairs = (word.split(":") for word in text.split())
-    return tuple(Step(kind, getattr(torch, dtype)) for kind, dtype in pairs)
+    return tuple(LogitStep(kind, getattr(torch, dtype)) for kind, dtype in pairs)
 
 
-def loss_dtype(product: torch.dtype, steps: Sequence[Step]) -> torch.dtype:
+def loss_dtype(product: torch.dtype, steps: Sequence[LogitStep]) -> torch.dtype:
     return dtypes.computation_dtype(steps[-1].dtype if steps else product)
 
 
@@ -50,7 +50,7 @@ def gradient_gain(dtype: torch.dtype) -> float:
 
 
 @dataclass(frozen=True)
-class Chunk:
+class LossChunk:
     """All that the graph depends on."""
 
     device: torch.device
@@ -61,7 +61,7 @@ class Chunk:
     classes: int
     """The weight's rows from here on are padding."""
     bias_dtype: torch.dtype | None
-    steps: tuple[Step, ...]
+    steps: tuple[LogitStep, ...]
     smoothing: float
     has_gradient: bool
     has_bias_gradient: bool

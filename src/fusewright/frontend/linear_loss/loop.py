@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fusewright import torch_private
 from fusewright.debug.check import check_if_asked
-from fusewright.frontend.linear_loss.chunk import Chunk, loss_dtype, steps_from_text
+from fusewright.frontend.linear_loss.chunk import LossChunk, loss_dtype, steps_from_text
 from fusewright.ir import dtypes
 from fusewright.ir.rounding import ceil, round_up
 from fusewright.ir.target import Target
@@ -46,7 +46,7 @@ def linear_cross_entropy(
 ) -> list[Tensor]:
     """Each row's loss, then the `wanted` gradients of their sum: for `x`, `weight` and `bias`.
 
-    Gradients are not rounded to 16 bits, and are scaled as in `Chunk.graph`. A row for which
+    Gradients are not rounded to 16 bits, and are scaled as in `LossChunk.graph`. A row for which
     `counts` is false adds nothing, but its label too must be below `classes`.
     """
     results = _allocate(x, weight, bias, steps, wanted)
@@ -57,7 +57,7 @@ def linear_cross_entropy(
     target = backend_for(x.device).target
     most = most_rows(classes, target)
     run = _executable(
-        Chunk(
+        LossChunk(
             x.device,
             x.dtype,
             most,
@@ -110,7 +110,7 @@ def _allocate(
 
 
 @lru_cache(maxsize=64)
-def _executable(chunk: Chunk) -> Executable:
+def _executable(chunk: LossChunk) -> Executable:
     graph = chunk.graph()
     policy = CallPolicy(Arguments.ANY_LAYOUT, inspect=partial(check_if_asked, graph, None))
     compile = partial(plan_cache.cached_plan, identity=repr(chunk), compile=compile_graph)

@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from fusewright.frontend.linear_loss.chunk import Step, steps_as_text
+from fusewright.frontend.linear_loss.chunk import LogitStep, steps_as_text
 from fusewright.frontend.linear_loss.function import chunked_loss
 from fusewright.frontend.linear_loss.loop import most_rows
 from fusewright.ir import dtypes
@@ -49,7 +49,7 @@ _SIZE_QUERIES = _spellings("size numel")
 class _Match:
     """What lies between the product and the loss, in the order in which it runs."""
 
-    steps: list[Step] = field(default_factory=list)
+    steps: list[LogitStep] = field(default_factory=list)
     numbers: list[Any] = field(default_factory=list)
     views: list[fx.Node] = field(default_factory=list)
     """The reshapes and slices, which move whole rows and so can be applied before the product."""
@@ -178,7 +178,7 @@ def _elementwise_source(node: fx.Node, match: _Match) -> Any:
         match.numbers.insert(0, number)
     else:
         return None
-    match.steps.insert(0, Step(kind, dtype))
+    match.steps.insert(0, LogitStep(kind, dtype))
     return source
 
 
