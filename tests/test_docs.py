@@ -12,25 +12,25 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PIECE = re.compile(r"^#+ (?P<heading>.*?)$|^```(?P<language>\w*)\n(?P<code>.*?)^```$", re.M | re.S)
 
+LLAMA = """
+import torch, transformers
+sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "vocab_size": 32}
+model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=1, **sizes))
+tokens = torch.tensor([[3, 4, 5]])
+"""
 GIVEN = {
     ("pytorch.md", "Using fusewright from PyTorch"): """
-import logging, torch, fusewright
+import torch, fusewright
 model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU())
 inputs, keywords = [torch.randn(3, 8)], {}
 """,
-    ("pytorch.md", "Hugging Face"): """
-import transformers
-sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "vocab_size": 32}
-model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=1, **sizes))
+    ("pytorch.md", "Hugging Face"): f"""{LLAMA}
 # Every token ends the text, so that only the prompt's graph is compiled.
 model.generation_config.eos_token_id, model.generation_config.pad_token_id = list(range(32)), 0
-tokens = torch.tensor([[3, 4, 5]])
 """,
-    ("serving.md", "Serving a decoder"): """
-import transformers
-sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "vocab_size": 32}
-config = transformers.LlamaConfig(num_hidden_layers=1, **sizes)
-model, tokens = transformers.LlamaForCausalLM(config).eval(), torch.tensor([[3, 4, 5]])
+    ("serving.md", "Serving a decoder"): f"{LLAMA}model.eval()",
+    ("training.md", "A loss without whole logits"): f"""{LLAMA}
+optimizer, batches = torch.optim.SGD(model.parameters(), lr=0.1), [tokens]
 """,
     ("distributed.md", "Modules"): """
 import os
@@ -96,3 +96,8 @@ def test_links_lead_to_files_and_headings(page):
         if anchor:
             slugs = [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings(target)]
             assert anchor in slugs
+
+
+def test_the_readme_links_to_every_page():
+    linked = set(re.findall(r"\]\(docs/([\w-]+\.md)\)", PAGES[0].read_text()))
+    assert linked == {page.name for page in PAGES[1:]}
