@@ -183,6 +183,20 @@ def test_the_executor_shows_its_kernels(device):
     assert fd.fec.get_output_shardings() == []
 
 
+def test_a_product_is_shown_and_profiled_as_it_runs_for_its_rows(device):
+    weight = torch.randn(128, 128, device=device)
+    with FusionDefinition() as fd:
+        fd.add_output(fd.ops.linear(fd.from_pytorch(weight), fd.from_pytorch(weight)))
+    for rows in (2, 200, 3, 100):
+        inputs = [torch.randn(rows, 128, device=device), weight]
+        for options in ({}, {"profile": True}):
+            (y,) = fd.execute(inputs, **options)
+            torch.testing.assert_close(y, inputs[0] @ weight.T, atol=1e-4, rtol=1e-4)
+            assert bool(fd.last_cuda_code()) == bool(fd.cuda_code_for(inputs)) == (rows < 10)
+        (kernel,) = fd.profile().kernel_profiles
+        assert (kernel.scheduler == "expr_eval") == (rows > 10)
+
+
 def test_profiler(device):
     def build(ops, x):
         y = ops.segment_set(ops.exp(x))

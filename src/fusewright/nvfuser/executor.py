@@ -108,7 +108,8 @@ class FusionExecutorCache:
         return next((v for v in self._variants if v.device == device and v.fits(arguments)), None)
 
     def _compile(self, arguments: Sequence[Any], device: torch.device) -> CompiledFusion:
-        return CompiledFusion(specialize(self._fusion, arguments, device), device, compile_graph)
+        translation = specialize(self._fusion, arguments, device)
+        return CompiledFusion(translation, device, compile_graph, arguments)
 
     def is_compiled(self, inputs: Sequence[Any], device: Device = None) -> bool:
         arguments = plain_arguments(self._fusion, inputs)

@@ -81,9 +81,8 @@ class ManualExecutor(FusionExecutorCache):
         def attempt(*boundaries: MemoryType) -> CompiledFusion:
             is_by_hand = not self._fusion.is_scheduled_by_heuristics
             anchoring = Anchoring(boundaries) if is_by_hand else None
-            return CompiledFusion(
-                specialize(self._fusion, arguments, device, anchoring), device, compile_with
-            )
+            translation = specialize(self._fusion, arguments, device, anchoring)
+            return CompiledFusion(translation, device, compile_with, arguments)
 
         try:
             return attempt(MemoryType["global"])

@@ -23,22 +23,30 @@ Attempt: TypeAlias = Callable[..., list[Any] | None]
 
 class CompiledFusion:
     def __init__(
-        self, translation: Translation, device: torch.device, compile: Callable[[Graph], Plan]
+        self,
+        translation: Translation,
+        device: torch.device,
+        compile: Callable[[Graph], Plan],
+        arguments: Sequence[Any] | None = None,
     ) -> None:
+        """Given `arguments`, it serves only calls whose products run as theirs do."""
         start = time.perf_counter()
         self.device = device
         graph = translation.graph
         policy = CallPolicy(Arguments.FIXED_LAYOUT, inspect=partial(check_if_asked, graph, None))
-        self.executable = Executable(graph, policy, compile)
+        self.executable = whole = Executable(graph, policy, compile)
+        self._holds = holds = _conditions(translation)
+        if arguments is not None and whole.has_size_classes:
+            self.executable = chosen = whole.for_sizes(arguments)
+            self._holds = lambda x: whole.for_sizes(x) is chosen and (holds is None or holds(x))
         self.plan = self.executable.plan(frozenset())
         self.compile_seconds = time.perf_counter() - start
-        self._holds = _conditions(translation)
-        self.attempt = self.guarded(self.plan)
+        self.attempt = self._guarded()
 
-    def guarded(self, plan: Plan) -> Attempt:
+    def _guarded(self) -> Attempt:
         """`plan.try_run`, wrapped only in what this variant needs: host time counts here."""
-        attempt, holds = plan.try_run, self._holds
-        if any(isinstance(step, CallLibrary) for step in plan.steps):
+        attempt, holds = self.plan.try_run, self._holds
+        if any(isinstance(step, CallLibrary) for step in self.plan.steps):
             attempt = _as_inference(attempt)
         return attempt if holds is None else lambda *x: attempt(*x) if holds(x) else None
 
