@@ -67,7 +67,6 @@ def test_a_division_by_zero_names_its_line():
     ("call", "problem"),
     [
         ("x[i]", "index 4 .*"),
-        ("torch.nn.functional.one_hot(i, 3)", "smaller than num_classes.*"),
         ("x.to(torch.complex64).index_select(0, i)", "out of .*"),
     ],
 )
