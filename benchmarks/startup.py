@@ -14,14 +14,24 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
 import torch
 
 from benchmarks.caches import cache_variables
+from benchmarks.options import output_path, positive
+from benchmarks.report import Column, Report, Row, describe_machine
 
 BACKENDS = {"dynamo": "eager", "inductor": "inductor", "fusewright": "fusewright"}
+COLUMNS = (
+    *(
+        Column(f"{process}_{clock}_s", (process, f"{clock} s"), ".2f", summarised=False)
+        for process in ("first", "second")
+        for clock in ("wall", "processor")
+    ),
+    Column("hits", ("cache", "hits"), "d", summarised=False),
+)
 SMOLLM2 = {
     "num_hidden_layers": 30,
     "hidden_size": 576,
@@ -85,7 +95,7 @@ def _processor_time() -> float:
     return sum(os.times()[:4])
 
 
-def processes(job: str, side: str, options: argparse.Namespace) -> list[dict[str, float]]:
+def processes(job: str, side: str, options: argparse.Namespace) -> Row:
     command = [sys.executable, "-m", "benchmarks.startup", "--device", options.device]
     command += ["--child", job, side, *(["--layers", str(options.layers)] * bool(options.layers))]
     found = []
@@ -97,35 +107,32 @@ def processes(job: str, side: str, options: argparse.Namespace) -> list[dict[str
             if done.returncode:
                 raise RuntimeError(f"{job} with {side} failed:\n{done.stderr[-2000:]}")
             found.append(json.loads(done.stdout.splitlines()[-1]))
-    times = "  ".join(f"{x['wall']:6.2f} ({x['processor']:6.2f})" for x in found)
-    same = found[0]["checksum"] == found[-1]["checksum"]
-    notes = f"{found[-1]['hits']} hits, {'the same result' if same else 'another result'}"
-    print(f"{job:8} {side:11} {times}  {notes if len(found) > 1 else ''}", flush=True)
-    return found
+    row: Row = {"name": f"{job}/{side}", "hits": found[-1]["hits"]}
+    for process, run in zip(("first", "second"), found, strict=False):
+        row |= {f"{process}_{clock}_s": run[clock] for clock in ("wall", "processor")}
+    return row | {"same_result": found[0]["checksum"] == found[-1]["checksum"]}
 
 
-def main(arguments: list[str] | None = None) -> None:
+def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--sides", nargs="+", choices=BACKENDS, default=list(BACKENDS))
-    parser.add_argument("--layers", type=int, help="fewer layers than the models have")
-    parser.add_argument("--workers", type=int, default=1, help="processes at a time")
+    parser.add_argument("--layers", type=positive, help="fewer layers than the models have")
+    parser.add_argument("--workers", type=positive, default=1, help="processes at a time")
+    parser.add_argument("--json", type=output_path, metavar="PATH", help="also write results here")
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args(arguments)
     if options.child:
         print(json.dumps(first_call(*options.child, options.device, options.layers)))
-        return
-    print("Wall seconds (processor seconds) in the first process, and in the second", flush=True)
+        return 0
     pairs = [(job, side) for job in options.jobs for side in options.sides]
+    report = Report(options, describe_machine(options.device), COLUMNS, list(map("/".join, pairs)))
     with ThreadPoolExecutor(options.workers) as pool:
-        found = dict(zip(pairs, pool.map(lambda x: processes(*x, options), pairs), strict=True))
-    for (job, side), runs in found.items():
-        if side != "dynamo" and (job, "dynamo") in found:
-            floor = found[job, "dynamo"][0]
-            ratios = (runs[-1][clock] / floor[clock] for clock in ("wall", "processor"))
-            print("{}: {}'s second start is {:.2f} ({:.2f}) of Dynamo's".format(job, side, *ratios))
+        for future in as_completed([pool.submit(processes, *pair, options) for pair in pairs]):
+            report.add(future.result())
+    return report.finish()
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

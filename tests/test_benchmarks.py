@@ -289,8 +289,9 @@ def test_commands_that_compare_with_eager_run(command, arguments, figure, tmp_pa
 
 
 @pytest.mark.slow
-def test_startup_sees_a_hit_in_the_second_process(capsys, monkeypatch):
+def test_startup_sees_a_hit_in_the_second_process(tmp_path, monkeypatch):
     pytest.importorskip("transformers")
     monkeypatch.setenv("FUSEWRIGHT_GRAPH_CACHE", "1")
-    startup.main(["--device", "cpu", "--jobs", "bert", "--layers", "1", "--sides", "fusewright"])
-    assert "1 hits, the same result" in capsys.readouterr().out
+    arguments = ["--device", "cpu", "--jobs", "bert", "--layers", "1", "--sides", "fusewright"]
+    _, (row,) = run(startup, arguments, tmp_path)
+    assert (row["hits"], row["same_result"]) == (1, True)
