@@ -53,6 +53,9 @@ def _simpler(node: Node) -> Value | None:
             if len(filled) > MAX_SELECTED_PIECES:
                 return ops.Assemble(dim)(*filled)
             return filled[0] if len(filled) == 1 else ops.concatenate(filled, dim)
+        case Node(ops.HostScalar(device, dtype), [Value(Node(ops.Full(_, value)))]):
+            # `x[i] = 0` on a GPU takes its number from a CPU tensor, which no call should build.
+            return ops.full((), value, dtype, device)
         case Node(ops.HostScalar() as op, [x]) if x.device != HOST:
             return op(ops.Item()(x))
     return None
