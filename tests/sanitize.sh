@@ -8,13 +8,13 @@ export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 
 # The bindings ask the driver for functions that it may lack, which is no error of ours.
 check() {
-    compute-sanitizer --tool "$@" --error-exitcode 1 --report-api-errors no \
+    compute-sanitizer --tool "$1" --error-exitcode 1 --report-api-errors no \
         --kernel-name kns=fusewright \
         "${PYTHON:-python}" -m pytest -q -m gpu -p no:cacheprovider -n "${JOBS:-4}" \
-        tests/core/test_products.py
+        "${@:2}" tests/core/test_products.py
 }
 
 check memcheck &
 memcheck=$!
-check racecheck
+PYTHONPATH=tests${PYTHONPATH:+:$PYTHONPATH} check racecheck -p without_cublas
 wait "$memcheck"
