@@ -1,14 +1,20 @@
-"""Token permutation: shares of the copy rate, and the round trip against argsort and indexing."""
+"""Token permutation: shares of the copy rate, and the round trip against argsort and indexing.
+
+Sizes are named tokens x experts x hidden x top-k. The CPU gets an eighth of the larger counts of
+tokens.
+"""
 
 from __future__ import annotations
 
-import argparse
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
 from benchmarks import timing
+from benchmarks.options import common_parser, select
+from benchmarks.report import Column, Report, Row, describe_machine
 from fusewright import moe
 
 
@@ -18,6 +24,10 @@ class Shape(NamedTuple):
     hidden: int
     topk: int
 
+    @property
+    def name(self) -> str:
+        return "x".join(map(str, self))
+
 
 SHAPES = (
     Shape(4096, 256, 7168, 8),
@@ -26,6 +36,10 @@ SHAPES = (
     Shape(128, 256, 7168, 8),
 )
 CPU_SHRINK = 8
+COLUMNS = (
+    Column("us", ("", "µs"), summarised=False),
+    Column("share", ("share", "of copy"), ".0%", summarised=False),
+)
 
 
 def cases(shape: Shape, device: str) -> dict[str, tuple[Callable[[], object], int]]:
@@ -77,32 +91,30 @@ def cases(shape: Shape, device: str) -> dict[str, tuple[Callable[[], object], in
     }
 
 
-def report(shape: Shape, device: str, rate: float) -> None:
+def measure(shape: Shape, device: str, rate: float) -> Iterator[Row]:
+    shrink = CPU_SHRINK if device == "cpu" and shape.tokens > 1024 else 1
     row_bytes = shape.hidden * (2 if device == "cuda" else 4)
-    print(f"\n{shape}")
-    seconds = {}
-    for name, (call, rows) in cases(shape, device).items():
-        seconds[name] = timing.kernel_seconds(call, device)
-        share = f"{rows * row_bytes / seconds[name] / rate:5.0%}" if rows else ""
-        print(f"  {name:24}{seconds[name] * 1e6:10.1f} µs {share}", flush=True)
-    print(f"  the round trip is {seconds['plain round trip'] / seconds['round trip']:.1f}x as fast")
+    calls = cases(shape._replace(tokens=shape.tokens // shrink), device)
+    for name, (call, rows) in calls.items():
+        seconds = timing.kernel_seconds(call, device)
+        share = {"share": rows * row_bytes / seconds / rate} if rows else {}
+        yield {"name": f"{shape.name}/{name}", "us": seconds * 1e6} | share
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    default = "cuda" if torch.cuda.is_available() else "cpu"
-    parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
-    device = parser.parse_args().device
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = common_parser(__doc__, inductor=False)
+    options = parser.parse_args(arguments)
+    shapes = {shape.name: shape for shape in SHAPES}
+    names = select(parser, shapes, options.filter)
     torch.manual_seed(0)
-    rate = timing.copy_rate(device)
-    name = (
-        torch.cuda.get_device_name() if device == "cuda" else f"{torch.get_num_threads()} threads"
-    )
-    print(f"{name}: copy rate {rate / 1e9:.0f} GB/s")
-    for shape in SHAPES:
-        shrink = CPU_SHRINK if device == "cpu" and shape.tokens > 1024 else 1
-        report(shape._replace(tokens=shape.tokens // shrink), device, rate)
+    rate = timing.copy_rate(options.device)
+    conditions = describe_machine(options.device) | {"copy GB/s": rate / 1e9}
+    report = Report(options, conditions, COLUMNS, [f"{x}/dispatch with its map" for x in names])
+    for name in names:
+        for row in measure(shapes[name], options.device, rate):
+            report.add(row)
+    return report.finish()
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -8,6 +8,7 @@ has no lowering. Ops that take no floats get int32.
 from __future__ import annotations
 
 import argparse
+import faulthandler
 import functools
 import itertools
 import os
@@ -62,10 +63,21 @@ def info_names() -> list[str]:
 
 
 def measure(name: str, options: argparse.Namespace) -> Row:
+    info = infos()[name]
+    # PyTorch 2.11 traces the gradient of cumprod into steps for each element of the axis, which
+    # takes minutes. This ends the worker, after printing where it was.
+    faulthandler.dump_traceback_later(options.seconds, exit=True)
+    try:
+        return _slowest(info, options)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def _slowest(info: Any, options: argparse.Namespace) -> Row:
     """Of the samples, each pass keeps the figures of its slowest."""
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
-    info, row = infos()[name], {}
+    row: Row = {}
     samples = large_samples(info, options.device, DTYPES[options.dtype], options.elements)
     for function, inputs in itertools.islice(samples, options.samples):
         shapes = " ".join(str(list(x.shape)) for x in inputs[:4])
@@ -174,6 +186,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--dtype", choices=DTYPES, help="default: bfloat16 on cuda, else float32")
     parser.add_argument("--elements", type=positive, help=f"in a tensor (default: {ELEMENTS})")
     parser.add_argument("--samples", type=positive, default=1, help="how many for each op")
+    parser.add_argument("--seconds", type=positive, default=60, help="the limit for each op")
     parser.add_argument("--check", action="store_true", help="also apply the accuracy rule")
     options = parser.parse_args(arguments)
     check_jobs(parser, options)
@@ -186,7 +199,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     conditions = describe_machine(options.device) | {"dtype": options.dtype}
     report = Report(options, conditions, COLUMNS, names)
     cases = {name: functools.partial(measure, name, options) for name in names}
-    for row in measure_all(options.device, options.jobs, cases, pause=False):
+    for row in measure_all(options.device, options.jobs, cases, pause=False, in_order=False):
         if len(row) > 1:
             report.add(row)
     status = report.finish()

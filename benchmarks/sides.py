@@ -108,7 +108,7 @@ def measure(build: Builder, name: str, side: str, options: argparse.Namespace) -
     torch._dynamo.reset()
     torch.manual_seed(0)
     with contextlib.ExitStack() as turn:
-        be_alone = functools.cache(lambda: turn.enter_context(_own_device()))
+        be_alone = functools.cache(lambda: turn.enter_context(own_device()))
         case = build(name, options)
         with _compiled(case, side, be_alone) as runner:
             call = functools.partial(case.step, runner)
@@ -138,28 +138,36 @@ def _compiled(case: Case, side: str, be_alone: Callable[[], object]) -> Iterator
     elif side == "fusewright":
         yield compile_whole(backend=side, options={"freezing": True} if case.freezing else None)
     else:
-        from torch._functorch import config as autograd_config
         from torch._inductor import config
 
-        def inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-            compiled = torch._dynamo.lookup_backend("inductor")(graph, inputs)
-
-            def run_alone(*arguments: Any) -> Any:
-                be_alone()
-                return compiled(*arguments)
-
-            return run_alone
-
-        # Inductor's turn starts with its first run, so the backward pass is compiled before that.
-        with (
-            autograd_config.patch(force_non_lazy_backward_lowering=True),
-            config.patch(freezing=case.freezing),
-        ):
+        with inductor_alone(be_alone) as inductor, config.patch(freezing=case.freezing):
             yield compile_whole(backend=inductor)
 
 
 @contextlib.contextmanager
-def _own_device() -> Iterator[None]:
+def inductor_alone(be_alone: Callable[[], object]) -> Iterator[Callable[..., Any]]:
+    """Inductor as a backend that calls `be_alone` before it runs a graph.
+
+    Its first run times kernels to choose their block sizes, so other work would mislead it.
+    """
+    from torch._functorch import config
+
+    def inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        compiled = torch._dynamo.lookup_backend("inductor")(graph, inputs)
+
+        def run_alone(*arguments: Any) -> Any:
+            be_alone()
+            return compiled(*arguments)
+
+        return run_alone
+
+    # Inductor's turn starts with its first run, so the backward pass is compiled before that.
+    with config.patch(force_non_lazy_backward_lowering=True):
+        yield inductor
+
+
+@contextlib.contextmanager
+def own_device() -> Iterator[None]:
     with turns.own_turn():
         try:
             yield

@@ -9,7 +9,7 @@ import queue
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, Self, TypeVar
 
@@ -65,9 +65,13 @@ class Worker:
 
 
 def measure_all(
-    device: str, jobs: int, cases: Mapping[str, Callable[[], Row]], pause: bool = True
+    device: str,
+    jobs: int,
+    cases: Mapping[str, Callable[[], Row]],
+    pause: bool = True,
+    in_order: bool = True,
 ) -> Iterator[Row]:
-    """The rows in order. Workers compile side by side, and take turns on the device."""
+    """A row for each case. Workers compile side by side, and take turns on the device."""
     with contextlib.ExitStack() as stack:
         idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         for _ in range(jobs):
@@ -80,7 +84,11 @@ def measure_all(
             finally:
                 idle.put(worker)
 
-        yield from stack.enter_context(ThreadPoolExecutor(jobs)).map(measure, cases)
+        threads = ThreadPoolExecutor(jobs)
+        stack.callback(threads.shutdown, cancel_futures=True)
+        futures = [threads.submit(measure, name) for name in cases]
+        for future in futures if in_order else as_completed(futures):
+            yield future.result()
 
 
 def describe_error(error: Exception) -> str:

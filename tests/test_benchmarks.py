@@ -6,7 +6,9 @@ import itertools
 import json
 import math
 import os
+import time
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -19,6 +21,7 @@ from benchmarks import (
     host_time,
     kernels,
     models,
+    moe,
     opinfo,
     plot,
     programs,
@@ -33,7 +36,7 @@ from benchmarks.in_cache import fit_in_cache
 from benchmarks.model_zoo import MODELS
 from benchmarks.program_zoo import PROGRAMS
 from benchmarks.report import Column, Report
-from benchmarks.worker import Worker
+from benchmarks.worker import Worker, measure_all
 from benchmarks.workloads import WORKLOADS
 
 QUICK = ["--device", "cpu", "--no-inductor", "--backend", "aot_eager"]
@@ -203,6 +206,24 @@ def test_a_worker_that_dies_is_replaced():
         assert worker.measure("b", dict, {"speed": 1}) == {"name": "b", "speed": 1}
 
 
+def once_there_is(path):
+    for _ in range(600):
+        if path.exists():
+            return {}
+        time.sleep(0.1)
+    return {"error": "the other row was held back"}
+
+
+@pytest.mark.slow
+def test_a_slow_case_need_not_hold_back_the_next(tmp_path):
+    cases = {"slow": partial(once_there_is, tmp_path / "quick"), "quick": dict}
+    rows = []
+    for row in measure_all("cpu", 2, cases, pause=False, in_order=False):
+        rows.append(row)
+        (tmp_path / row["name"]).touch()
+    assert rows == [{"name": "quick"}, {"name": "slow"}]
+
+
 @pytest.mark.slow
 def test_sweep_is_plotted(tmp_path):
     sizes = ["--mebibytes", "1", "--lengths", "7", "33"]
@@ -233,7 +254,8 @@ def test_commands_run(command, arguments, figure, tmp_path):
 @pytest.mark.parametrize("name", MODELS)
 def test_the_model_check_passes_eager_and_fails_a_skewed_result(name, dtype):
     tiny = {"num_hidden_layers": 1, "hidden_size": 192, "intermediate_size": 64, "vocab_size": 99}
-    model = replace(MODELS[name], config=MODELS[name].config | tiny, batch=2, length=8)
+    tiny |= {"moe_intermediate_size": 16, "head_dim": 16}
+    model = replace(MODELS[name], config=MODELS[name].config | tiny, batch=2, length=16)
     for scale in (1, 1.1):
         module, tokens = model.build("cpu", dtype)
         result = [tensor * scale for tensor in model.step(module, tokens)]
@@ -286,6 +308,15 @@ def test_one_side_is_measured_beside_an_earlier_run(tmp_path):
 def test_commands_that_compare_with_eager_run(command, arguments, figure, tmp_path):
     _, (row,) = run(command, ["--device", "cpu", *arguments], tmp_path)
     assert row[figure] > 0
+
+
+@pytest.mark.slow
+def test_moe_counts_the_bytes_of_rows_only(tmp_path):
+    _, rows = run(moe, ["--device", "cpu", "--filter", "^128x"], tmp_path)
+    assert {row["name"].split("/")[1] for row in rows if "share" not in row} == {
+        "map alone",
+        "router",
+    }
 
 
 @pytest.mark.slow
