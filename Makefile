@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-slow lint sanitize check-install
+.PHONY: demo test test-slow lint sanitize check-install performance
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -21,6 +21,10 @@ lint: $(INSTALLED)
 
 sanitize: $(INSTALLED)
 	PYTHON=$(BIN)/python tests/sanitize.sh
+
+# MEASURE is a regex for the measurements to take first, such as gpu, cpu or decode_gpu.
+performance: $(INSTALLED)
+	$(BIN)/python -m benchmarks.page $(if $(MEASURE),--measure '$(MEASURE)')
 
 check-install:
 	PYTHON=$(PYTHON) tests/install/check.sh

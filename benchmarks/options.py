@@ -32,7 +32,7 @@ def add_device_and_filter(parser: argparse.ArgumentParser) -> None:
         help="cuda or cpu (default: %(default)s)",
     )
     parser.add_argument(
-        "--filter", "--match", type=_pattern, default="", help="run the cases that this regex finds"
+        "--filter", "--match", type=pattern, default="", help="run the cases that this regex finds"
     )
 
 
@@ -65,12 +65,12 @@ def compiled_backends(options: argparse.Namespace) -> list[str]:
     return [options.backend] if alone else [options.backend, "inductor"]
 
 
-def select(parser: argparse.ArgumentParser, names: Iterable[str], pattern: str) -> list[str]:
+def select(parser: argparse.ArgumentParser, names: Iterable[str], regex: str) -> list[str]:
     names = list(dict.fromkeys(names))
-    chosen = [name for name in names if re.search(pattern, name)]
+    chosen = [name for name in names if re.search(regex, name)]
     if not chosen:
         shown = ", ".join(names[:24]) + (", ..." if len(names) > 24 else "")
-        parser.error(f"--filter {pattern!r} matches none of: {shown}")
+        parser.error(f"{regex!r} matches none of: {shown}")
     return chosen
 
 
@@ -88,7 +88,7 @@ def _device(text: str) -> str:
     return text
 
 
-def _pattern(text: str) -> str:
+def pattern(text: str) -> str:
     try:
         re.compile(text)
     except re.error as error:

@@ -18,21 +18,28 @@ PANELS_ACROSS = 4
 LINE_STYLES = {"bfloat16": "-", "float32": "--", "float16": ":"}
 
 
-def draw(results: dict[str, Any]) -> Figure:
-    figure = _draw_sweep(results) if "lengths" in results["options"] else _draw_workloads(results)
+def draw(results: dict[str, Any], tested: str) -> Figure:
+    is_sweep = any("length" in row for row in results["rows"])
+    figure = (_draw_sweep if is_sweep else _draw_workloads)(results, tested)
     conditions = results["conditions"]
     figure.suptitle(f"{conditions['device']}, copy rate {conditions['copy GB/s']:,.0f} GB/s")
     figure.supylabel("% of the copy rate")
     return figure
 
 
+def save(figure: Figure, path: Path, description: str | None = None) -> None:
+    # With fixed ids and no date, the same figures give the same file.
+    with matplotlib.rc_context({"svg.hashsalt": "sweep", "svg.fonttype": "none"}):
+        figure.savefig(path, metadata={"Date": None, "Description": description})
+
+
 def _colours(tested: str) -> dict[str, str]:
     return {"inductor": "tab:gray", tested: "tab:blue"}
 
 
-def _draw_workloads(results: dict[str, Any]) -> Figure:
+def _draw_workloads(results: dict[str, Any], tested: str) -> Figure:
     rows, means = results["rows"], results["summary"]["geometric mean"]
-    colours = _colours(results["options"]["backend"])
+    colours = _colours(tested)
     backends = [backend for backend in colours if f"{backend}_share" in means]
     figure = Figure(figsize=(10, 4.2), layout="constrained")
     panel, width = figure.subplots(), 0.8 / max(len(backends), 1)
@@ -52,7 +59,7 @@ def _draw_workloads(results: dict[str, Any]) -> Figure:
     return figure
 
 
-def _draw_sweep(sweep: dict[str, Any]) -> Figure:
+def _draw_sweep(sweep: dict[str, Any], tested: str) -> Figure:
     functions = list(dict.fromkeys(row["function"] for row in sweep["rows"]))
     across = min(PANELS_ACROSS, len(functions))
     down = math.ceil(len(functions) / across)
@@ -63,7 +70,7 @@ def _draw_sweep(sweep: dict[str, Any]) -> Figure:
     legend: dict[str, Any] = {}
     for function, panel in zip(functions, panels, strict=False):
         rows = [row for row in sweep["rows"] if row["function"] == function]
-        _draw_panel(panel, sorted(rows, key=lambda row: row["length"]), sweep["options"]["backend"])
+        _draw_panel(panel, sorted(rows, key=lambda row: row["length"]), tested)
         panel.set_title(function)
         handles, labels = panel.get_legend_handles_labels()
         legend.update(zip(labels, handles, strict=True))
@@ -98,14 +105,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("image", type=Path, help="the file to write, such as sweep.svg")
     options = parser.parse_args(arguments)
     try:
-        figure = draw(json.loads(options.json.read_text()))
+        results = json.loads(options.json.read_text())
+        figure = draw(results, results["options"]["backend"])
     except OSError as error:
         parser.error(str(error))
     except (KeyError, TypeError, json.JSONDecodeError) as error:
         parser.error(f"{options.json} holds no shares of the copy rate: {error!r}")
-    # With fixed ids and no date, the same figures give the same file.
-    with matplotlib.rc_context({"svg.hashsalt": "sweep", "svg.fonttype": "none"}):
-        figure.savefig(options.image, metadata={"Date": None})
+    save(figure, options.image)
     return 0
 
 
