@@ -1,7 +1,7 @@
 """A pytest plugin under which eager's matrix products and attention avoid cuBLAS and cuDNN.
 
-On Hopper, racecheck aborts the process when cuBLAS runs a 16-bit product, whatever its kernel filter
-says. Tests need eager only for the expected values, so those products are computed on the CPU.
+On Hopper, racecheck aborts the process when cuBLAS runs a 16-bit product, though its filter
+leaves that kernel out. Eager only gives the expected values, so the CPU computes its products.
 """
 
 import functools
