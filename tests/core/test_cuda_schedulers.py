@@ -50,6 +50,8 @@ CASES = {
     "pointwise-odd-rows": (lambda x: x + x[0] * x[:, :1], (9, 301), BF16),
     "pointwise-realigned": (lambda x: x * x[0].float() + x[1], (131, 1027), BF16),
     "pointwise-short-rows": (lambda x: x + x[0] * x[:, :1], (301, 33), BF16),
+    "pointwise-masked-rows": (lambda x: F.softsign(x.tril()), (3, 34, 300), BF16),
+    "pointwise-masked-odd-rows": (lambda x: x.triu(2) + x[:, :1, :1], (3, 33, 301), BF16),
     "pointwise-shifted": (shifted, (9, 257), BF16),
     "pointwise-table": (lambda x: x * x[0] + 1, (12, 67, 520), BF16),
     "pointwise-widening": (lambda x: (x.float(), x > 0), (9, 256), BF16),
@@ -203,6 +205,24 @@ def test_a_shared_divisor_gives_the_correctly_rounded_quotient(cuda_target):
     torch.testing.assert_close(actual, x / divisors, rtol=0, atol=0, equal_nan=True)
     assert torch.equal(actual.nan_to_num().signbit(), (x / divisors).nan_to_num().signbit())
     assert "divide_by_shared" in cuda_target.source
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+def test_a_quotient_of_16_bit_floats_has_eagers_bits(dtype, cuda_target):
+    every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+    limits = torch.finfo(dtype)
+    least = limits.tiny * limits.eps
+    special = [0.0, -0.0, torch.inf, torch.nan, least, -7 * least, limits.max, 3, 6, 14, -0.1]
+    fixed = torch.tensor(special, dtype=dtype)[:, None].expand(-1, len(every))
+    drawn = every[torch.randint(len(every), fixed.shape)]
+    x = torch.cat([fixed, every.expand_as(fixed), drawn])
+    y = torch.cat([every.expand_as(fixed), fixed, every.expand_as(fixed)])
+    actual = cuda_target.compile(lambda x, y: x / y)(*(t.to(cuda_target.device) for t in (x, y)))
+    actual, expected = actual.cpu(), (x.float() / y.float()).to(dtype)
+    assert torch.equal(actual.isnan(), expected.isnan())
+    actual, expected = (t[~t.isnan()].view(torch.int16) for t in (actual, expected))
+    assert torch.equal(actual, expected)
+    assert "div_" in cuda_target.source
 
 
 @pytest.mark.gpu

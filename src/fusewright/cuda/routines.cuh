@@ -47,6 +47,22 @@ ROUTINE float high_bfloat16(unsigned pair) { return __uint_as_float(pair & 0xfff
 ROUTINE float low_float16(unsigned pair) { return widen_float16((u16)pair); }
 ROUTINE float high_float16(unsigned pair) { return widen_float16((u16)(pair >> 16)); }
 
+// The built-in division branches for each element, into a long routine if the dividend is zero.
+// These do not branch, and round to the same 16 bits. A quotient of bfloat16s is 2^-17 of itself
+// from any tie, far more than the reciprocal's error. One of float16s needs mending first.
+ROUTINE float bfloat16_quotient(float x, float divisor) {
+  const float scale = fabs(divisor) < 0x1p-64f ? 0x1p16f : 0.25f;  // Keeps the reciprocal normal.
+  return x * scale * approximate_reciprocal(divisor * scale);
+}
+ROUTINE float float16_quotient(float x, float divisor) {
+  const float reciprocal = approximate_reciprocal(divisor), rough = x * reciprocal;
+  const float mended = fma(fma(-rough, divisor, x), reciprocal, rough);
+  return fabs(mended) > 0 ? mended : rough;
+}
+#define DIVIDE(type) ROUTINE unsigned div_##type(unsigned a, unsigned b) { \
+  return narrow_##type(type##_quotient(low_##type(a), low_##type(b)), type##_quotient(high_##type(a), high_##type(b))); }
+DIVIDE(bfloat16) DIVIDE(float16)
+
 ROUTINE double maximum(double a, double b) { return a != a || a > b ? a : b; }
 ROUTINE double minimum(double a, double b) { return a != a || a < b ? a : b; }
 ROUTINE float approximate_exp(float x) { return approximate_exp2(x * 1.442695041f); }

@@ -78,7 +78,7 @@ class Narrow(Rewrite):
     """Use 16-bit arithmetic and 32-bit comparisons where they give the same bits."""
 
     def apply(self, part: Part, sizes: SizeClass) -> Part:
-        return part.rewritten(lambda node: _in_pairs(node) or _compared_narrowly(node, sizes))
+        return part.rewritten(lambda x: _in_pairs(x, part) or _compared_narrowly(x, sizes))
 
 
 def _new_tiles(part: Part, values: Sequence[Scalar], size: int) -> list[Buffer]:
@@ -86,12 +86,15 @@ def _new_tiles(part: Part, values: Sequence[Scalar], size: int) -> list[Buffer]:
     return [Buffer(f"tile{n}", x.dtype, size, Memory.SHARED) for n, x in enumerate(values, taken)]
 
 
-def _in_pairs(node: Scalar) -> Scalar | None:
-    """Widen, add or multiply, and round again is one packed instruction, with the same result."""
+def _in_pairs(node: Scalar, part: Part) -> Scalar | None:
+    """Widen, compute and round again has a shorter form on pairs, with the same result."""
     match node:
-        case Apply("cast", [Apply("add" | "sub" | "mul" as name, wide)]) if (
+        case Apply("cast", [Apply("add" | "sub" | "mul" | "div" as name, wide)]) if (
             node.dtype in dtypes.HALVES
         ):
+            # A divisor that a row shares is inverted once for the row, which is shorter still.
+            if name == "div" and wide[1].axes.isdisjoint(part.axes[-1:]):
+                return None
             narrow = [x for x in (_narrowed(operand, node) for operand in wide) if x is not None]
             return Apply(name, tuple(narrow), node.dtype) if len(narrow) == len(wide) else None
     return None

@@ -33,7 +33,7 @@ def schedule_pointwise(schedule: ScheduleBuilder, device: Device) -> None:
         return
     vectors = choose_vectors(part, part.axes[-1], sizes, may_peel=True)
     outer, inner = list(part.axes[:-1]), part.axes[-1]
-    if vectors.start is None and (spanning := vectors_across_rows(part, vectors, sizes)):
+    if spanning := vectors_across_rows(part, vectors, sizes):
         vectors, inner = spanning, schedule.merge(outer.pop(), inner)
     unroll = min(reads_in_flight(part, vectors.lanes, BYTES_IN_FLIGHT), 8)
     count = product(loop.extent for loop in (*outer, inner))

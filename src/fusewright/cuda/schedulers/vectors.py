@@ -80,20 +80,31 @@ def realign_tables(schedule: ScheduleBuilder, vectors: Vectors) -> None:
 
 
 def vectors_across_rows(part: Part, narrow: Vectors, sizes: SizeClass) -> Vectors | None:
-    """Wider vectors along the two innermost axes, if short rows follow each other in memory."""
+    """Whole vectors along the two innermost axes, if the rows follow each other in memory."""
     column = narrow.axis
     accesses = [x for x in consecutive_accesses(part, column) if not x.lookups]
-    if len(part.axes) < 2 or not accesses or narrow.lanes * 2 >= widest_lanes(accesses):
+    if len(part.axes) < 2 or not accesses:
         return None
-    row, main = part.axes[-2], accesses[-1]
+    row, main, lanes = part.axes[-2], accesses[-1], widest_lanes(accesses)
     if any(stride(access, row) != column.extent for access in accesses):
         return None
-    lanes = widest_lanes(accesses)
+    if narrow.start is None:
+        pays = narrow.lanes * 2 < lanes
+    else:
+        # Each lane finds its own row and column. That is less work than peeling if it takes a
+        # division by a constant, and if no operand then has to be read lane by lane.
+        others = [x for x in part.accesses if x.lookups or x.axes & {row, column}]
+        pays = isinstance(column.extent, int) and all(
+            not x.lookups and (stride(x, row), stride(x, column)) == (column.extent, 1)
+            for x in others
+        )
+    if not pays:
+        return None
     start = main.index - row * column.extent - column + sizes.skew(main.buffer, VECTOR_BYTES)
     if math.gcd(known_divisor(start), known_divisor(row.extent * column.extent)) % lanes == 0:
         return Vectors(column, lanes)
     is_short = sizes.at_most(row.extent * column.extent, _shortest_peeled(lanes) - 1)
-    return None if is_short else Vectors(column, lanes, start)
+    return None if is_short or narrow.start is not None else Vectors(column, lanes, start)
 
 
 def consecutive_accesses(part: Part, axis: Axis) -> list[Access]:
