@@ -9,6 +9,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+import types
 from unittest import mock
 
 import pytest
@@ -198,7 +199,7 @@ def setting(read, write, value):
 
 
 CHANGES = {
-    "our source": lambda: mock.patch.multiple(plan_cache, SOURCE="0", source_digest=lambda: "0"),
+    "our source": lambda: mock.patch.multiple(plan_cache, SOURCE="0", _source_after=lambda _: "0"),
     "PyTorch's version": lambda: mock.patch.object(torch.version, "git_version", "0"),
     "the device": lambda: mock.patch.object(graph_cache, "describe_device", lambda _: "another"),
     "no grad": torch.no_grad,
@@ -328,8 +329,12 @@ def test_damaged_entries_are_compiled_again_and_replaced(start, damage):
     assert work_for(start, updates_and_views, *inputs_for()) == Work(0, 0)
 
 
-def test_nothing_is_stored_once_the_source_has_been_edited(start, monkeypatch):
+def test_nothing_is_stored_once_edited_source_has_been_imported(start, monkeypatch, request):
+    plan_cache.store(cache.key_of("before the edit"), b"")
+    for remembered in (plan_cache._our_modules, plan_cache._source_after):
+        request.addfinalizer(remembered.cache_clear)
     monkeypatch.setattr(plan_cache, "source_digest", lambda: "edited")
+    monkeypatch.setitem(sys.modules, "fusewright.edited", types.ModuleType("fusewright.edited"))
     assert [work_for(start, block, *inputs_for()) for _ in range(2)] == [Work(1, 1)] * 2
 
 

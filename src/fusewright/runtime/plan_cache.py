@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import json
 import logging
@@ -10,6 +11,7 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 
 import torch
 
@@ -69,9 +71,24 @@ def _plain(fact: object) -> object:
 
 
 def store(key: str, data: bytes) -> None:
-    # Modules are imported as they are needed, so after an edit this process runs a mix of both.
-    if source_digest() == SOURCE:
+    imports = tuple(id(module.__spec__) for module in _our_modules(len(sys.modules)))
+    if _source_after(imports) == SOURCE:
         cache.store(key, data)
+
+
+@functools.lru_cache(1)
+def _our_modules(total: int) -> list[ModuleType]:
+    """They are looked for again only when the `total` number of modules has changed."""
+    return [module for name, module in sys.modules.copy().items() if name.startswith("fusewright.")]
+
+
+@functools.lru_cache(1)
+def _source_after(imports: tuple[int, ...]) -> str:
+    """A module that is imported or reloaded after an edit makes this process run a mix of both.
+
+    Reading the source takes as long as scheduling a kernel, so it waits for such an import.
+    """
+    return source_digest()
 
 
 def plan_key(graph: Graph, identity: str) -> str:

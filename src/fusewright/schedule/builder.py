@@ -26,10 +26,12 @@ class Schedule:
     steps: tuple[Step[Any], ...]
     nests: tuple[LoopNest, ...] = field(compare=False)
     """What the steps make of the part: one loop nest for each phase."""
+    history: tuple[tuple[Part, list[Axis]], ...] = field(compare=False, repr=False)
+    """For each step, the part that it was applied to and the loops that it made."""
 
     def __str__(self) -> str:
-        again = ScheduleBuilder(self.part, self.nests[0].sizes)
-        lines = (text.line(again.part, step, again.apply(step)) for step in self.steps)
+        pairs = zip(self.steps, self.history, strict=True)
+        lines = (text.line(part, step, tuple(made)) for step, (part, made) in pairs)
         return "\n".join([text.heading(self.part), *lines])
 
 
@@ -51,6 +53,7 @@ class ScheduleBuilder:
         self._given = part
         self._steps: list[Step[Any]] = []
         self._nests: list[LoopNest] = []
+        self._history: list[tuple[Part, list[Axis]]] = []
 
     @property
     def nest(self) -> LoopNest:
@@ -58,7 +61,7 @@ class ScheduleBuilder:
         return self._nests[-1] if self._nests else LoopNest.of(self.part, self.sizes)
 
     def apply(self, step: Step[Made]) -> Made:
-        made: list[Axis] = []
+        given, made = self.part, list[Axis]()
         if isinstance(step, LoopStep):
             before = self.nest
             self._nests[-1:] = [step.apply(before)]
@@ -72,12 +75,13 @@ class ScheduleBuilder:
         else:
             self.part = part
         self._steps.append(step)
+        self._history.append((given, made))
         return cast(Made, tuple(made) if len(made) > 1 else next(iter(made), None))
 
     def finish(self) -> Schedule:
         nests = tuple(self._nests or [self.nest])
         check_nests(self.part, nests)
-        return Schedule(self._given, tuple(self._steps), nests)
+        return Schedule(self._given, tuple(self._steps), nests, tuple(self._history))
 
     def two_pass(self, axes: Iterable[Axis]) -> None:
         self.apply(rewrites.TwoPass(tuple(sorted(axes, key=str))))

@@ -22,8 +22,8 @@ def heading(part: Part) -> str:
     return _assignment(part.axes, f"axes({', '.join(str(axis.extent) for axis in part.axes)})")
 
 
-def line(part: Part, step: Any, made: Axis | tuple[Axis, ...] | None) -> str:
-    """`step` was applied to `part`, and made these loops."""
+def line(part: Part, step: Any, loops: tuple[Axis, ...]) -> str:
+    """`step` was applied to `part`, and made `loops`."""
 
     def shown(value: Any) -> str:
         if isinstance(value, tuple):
@@ -37,7 +37,6 @@ def line(part: Part, step: Any, made: Axis | tuple[Axis, ...] | None) -> str:
         for field in dataclasses.fields(step)
         if (value := getattr(step, field.name)) != field.default
     ]
-    loops = (made,) if isinstance(made, Axis) else made or ()
     return _assignment(loops, f"{_name(type(step))}({', '.join(arguments)})")
 
 
