@@ -61,13 +61,13 @@ def fastest_seconds(call: Call) -> float:
     return min(timeit.repeat(call, timer=clock, repeat=ROUNDS, number=1))
 
 
-def device_seconds(call: Call, calls: int = CALLS_PER_ROUND) -> float:
+def device_seconds(call: Call, calls: int = CALLS_PER_ROUND, rounds: int = ROUNDS) -> float:
     """The median round between CUDA events, queued behind a device sleep to hide host time."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     call()
-    rounds: list[float] = []
+    times: list[float] = []
     cycles = FIRST_SLEEP_CYCLES
-    while len(rounds) < ROUNDS:
+    while len(times) < rounds:
         torch.cuda._sleep(cycles)
         start.record()
         for _ in range(calls):
@@ -76,10 +76,10 @@ def device_seconds(call: Call, calls: int = CALLS_PER_ROUND) -> float:
         woke_early = start.query()
         end.synchronize()
         if not woke_early:
-            rounds.append(start.elapsed_time(end) / 1e3 / calls)
+            times.append(start.elapsed_time(end) / 1e3 / calls)
         elif (cycles := cycles * 2) > LONGEST_SLEEP_CYCLES:
             raise RuntimeError("host time cannot be hidden: the call waits for the device")
-    return statistics.median(rounds)
+    return statistics.median(times)
 
 
 def replay_seconds(call: Call, calls: int = CALLS_PER_GRAPH) -> float:

@@ -22,16 +22,21 @@ class Target:
         self.is_cuda = name != "cpu"
         self.plans = []
 
-    def compile(self, fn, dynamic=False):
-        torch._dynamo.reset()
-        optimized = torch.compile(fn, backend="fusewright", dynamic=dynamic, fullgraph=True)
+    def recording(self):
+        """Graphs that are compiled in this context run on the target, and their plans are kept."""
 
         def record(graph):
             self.plans.append(compile_graph(graph, _backends(self.name)))
             return self.plans[-1]
 
+        return mock.patch.object(compiled, "compile_graph", record)
+
+    def compile(self, fn, dynamic=False):
+        torch._dynamo.reset()
+        optimized = torch.compile(fn, backend="fusewright", dynamic=dynamic, fullgraph=True)
+
         def call(*inputs):
-            with mock.patch.object(compiled, "compile_graph", record):
+            with self.recording():
                 return optimized(*inputs)
 
         return call

@@ -17,11 +17,13 @@ from fusewright.kernel.form import Part
 from fusewright.kernel.products import Product
 from fusewright.kernel.sizes import SizeClass
 from fusewright.kernel.stencils import Taps
+from fusewright.kernel.tiled_products import TiledProduct
 from fusewright.loops.form import LoopFunction
 from fusewright.loops.generator import ThreadGroup
 from fusewright.loops.values import Values
 from fusewright.schedule.builder import Schedule, ScheduleBuilder
 from fusewright.schedule.chunked_scans import chunk_scan
+from fusewright.schedule.operands import align_operands
 from fusewright.schedule.partials import Allocate
 from fusewright.schedule.split_reductions import split_statistics
 from fusewright.schedule.stencils import transpose_apart
@@ -57,6 +59,8 @@ class CudaGenerator:
         return WarpReducer(values, group)
 
     def divide(self, part: Part, sizes: SizeClass, allocate: Allocate) -> list[Part] | None:
+        if tiled := TiledProduct.of(part):
+            return align_operands(tiled, sizes, allocate)
         if len(part.find(Scan)) == 1 and (length := chunk_length(part, sizes, self.device)):
             return chunk_scan(part, length, allocate)
         taps = None if part.reductions else Taps.of(part)

@@ -4,6 +4,9 @@
 struct alignas(64) TensorMap { u64 opaque[16]; };
 #define MAP_PARAMETER const __grid_constant__ TensorMap
 
+// With a call anywhere in a kernel, as a failed assertion is, the assembler runs products one by one.
+#define fail(problem) __trap()
+
 ROUTINE void open_barrier(i64* barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(scratch_address(barrier)), "r"(arrivals) : "memory");
 }

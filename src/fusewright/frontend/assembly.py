@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from fusewright import torch_private
-from fusewright.aten import recomputation
+from fusewright.aten import dispatch, recomputation
 from fusewright.aten.attention_forms import simplify_attention
 from fusewright.aten.cross_entropy import shorten_cross_entropy
 from fusewright.aten.decompositions import decompositions
@@ -169,6 +169,8 @@ def _in_order_on_overlap(
 def _prepare_joint(joint: fx.GraphModule) -> None:
     shorten_cross_entropy(joint)
     save_byte_positions(joint)
+    dispatch.gather_permuted_gradients(joint)
+    dispatch.gather_tokens_again(joint)
     recomputation.keep_keys(joint)
 
 

@@ -10,6 +10,7 @@ from fusewright.fusion.placement import LibraryNode, Placement, place
 from fusewright.fusion.products import fuse_products
 from fusewright.fusion.reuse import assign_aliases
 from fusewright.fusion.segmenter import Segment, segment
+from fusewright.fusion.tiles import generate_tiles
 from fusewright.ir.graph import Graph, Value
 from fusewright.ir.scalar import Buffer
 from fusewright.ir.symbolic import at_most
@@ -51,7 +52,7 @@ def fuse_graph(graph: Graph, targets: Targets) -> FusedGraph:
     """For a graph that has been through the passes."""
     placement = place(graph, targets)
     fuse_products(placement)
-    work = segment(placement)
+    work = generate_tiles(placement, segment(placement), targets)
     aliases = assign_aliases(placement, work)
     steps: list[FusedKernel | LibraryNode] = []
     for item in work:

@@ -12,13 +12,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fusewright.fusion.placement import LibraryNode, Placement, Statement
-from fusewright.fusion.unify import Unifier
+from fusewright.fusion.unify import Unifier, solved
 from fusewright.ir import scalar
-from fusewright.ir.layout import flatten, unflatten
 from fusewright.ir.scalar import TRUE, Buffer, Load, Reduce, Scalar, Scan
-from fusewright.ir.symbolic import Axis, Int, Symbol, at_most, coefficient, hint, total
+from fusewright.ir.symbolic import Axis, Int, Symbol, at_most, total
 from fusewright.kernel.costs import cost
-from fusewright.kernel.form import Part, Store
+from fusewright.kernel.form import Part
 from fusewright.kernel.products import Product, extent_of, factors, has_products
 
 MAX_SUMS = 4
@@ -95,10 +94,10 @@ def _as_epilogues(writer: Part, readers: Sequence[Part]) -> list[Part] | None:
             return None
         if own is not None and own.depth.extent != product.depth.extent:
             return None
-        unmasked = (x for x in _unrolled(reader) if all(map(_is_plain, _reads_of(writer, x))))
-        if (unrolled := next(unmasked, None)) is None:
+        unmasked = (x for x in unrolled(reader) if all(map(_is_plain, _reads_of(writer, x))))
+        if (plain := next(unmasked, None)) is None:
             return None
-        reader = unrolled
+        reader = plain
         reads, depth = _reads_of(writer, reader), own.depth if own else product.depth
         if own is not None and not set(reads).isdisjoint(scalar.walk(own.sums)):
             return None
@@ -123,7 +122,7 @@ def _is_regular(part: Part, before: Product) -> bool:
     )
 
 
-def _unrolled(part: Part) -> Iterator[Part]:
+def unrolled(part: Part) -> Iterator[Part]:
     """`part`, and then `part` with a store for each half, or each parity, of one of its axes."""
     yield part
     for axis in reversed(part.axes):
@@ -187,21 +186,11 @@ def _inlined(writer: Part, reader: Part, depth: Axis) -> Part | None:
     values: dict[Scalar, Scalar] = {}
     for load in _reads_of(writer, reader):
         store = stores[load.buffer]
-        if (place := _solved(store, load.index)) is None:
+        if (place := solved(store.axes, store.index, load.index)) is None:
             return None
         place |= {axis: depth for reduction in writer.find(Reduce) for axis in reduction.over}
         values[load] = scalar.transform([store.value], replacements=place)[store.value]
     return reader.rewritten(known=values)
-
-
-def _solved(store: Store, index: Int) -> dict[Symbol, Int] | None:
-    """The values of its axes at which a dense `store` writes to `index`."""
-    steps = {x: step for x in store.axes if (step := coefficient(store.index, x)) is not None}
-    axes = sorted(steps, key=lambda x: (-hint(steps[x]), str(x)))
-    extents = [axis.extent for axis in axes]
-    if flatten(axes, extents) != store.index:
-        return None
-    return dict(zip(axes, unflatten(index, extents), strict=True))
 
 
 def _with_shared_weights(statement: Statement) -> Statement:

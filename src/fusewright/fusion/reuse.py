@@ -11,6 +11,7 @@ from fusewright.fusion.segmenter import Segment
 from fusewright.ir.layout import is_dense
 from fusewright.ir.scalar import TRUE, Buffer, Load, Memory
 from fusewright.kernel.form import Part, Store
+from fusewright.kernel.tiled_products import has_tiles
 
 
 def assign_aliases(
@@ -96,7 +97,9 @@ class _Planner:
         step = self._steps[number]
         assert isinstance(step, Segment)
         reads = [(p, x) for p in step.parts for x in p.find(Load) if x.buffer == donor]
-        covers = store.axes == frozenset(part.axes) and not store.lookups and store.mask is TRUE
+        summed = (x for r in part.reductions for x in r.over) if has_tiles(part) else ()
+        is_plain = not store.lookups and store.mask is TRUE
+        covers = is_plain and store.axes == frozenset(part.axes).difference(summed)
         return covers and all(
             p is part and x.index == store.index and not x.lookups for p, x in reads
         )

@@ -30,7 +30,7 @@ MAX_PARTS = 24
 MAX_PACKED_BUFFERS = 192
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Segment:
     """Parts that do not depend on each other and run in one launch."""
 

@@ -7,6 +7,7 @@ import math
 from collections import ChainMap
 from collections.abc import Iterable, Iterator
 
+from fusewright.ir.layout import flatten, unflatten
 from fusewright.ir.scalar import Lookup
 from fusewright.ir.symbolic import (
     Axis,
@@ -122,3 +123,13 @@ def _helpful_split(index: Int) -> tuple[Axis, Int] | None:
             if axis.extent != 0 and exact_quotient(axis.extent, factor) is not None:
                 return axis, factor
     return None
+
+
+def solved(axes: Iterable[Axis], index: Int, position: Int) -> dict[Symbol, Int] | None:
+    """The values of `axes` at which `index` is `position`, if it runs through memory densely."""
+    steps = {x: step for x in axes if (step := coefficient(index, x)) is not None}
+    ordered = sorted(steps, key=lambda x: (-hint(steps[x]), str(x)))
+    extents = [axis.extent for axis in ordered]
+    if flatten(ordered, extents) != index:
+        return None
+    return dict(zip(ordered, unflatten(position, extents), strict=True))

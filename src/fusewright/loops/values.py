@@ -152,9 +152,11 @@ class Values:
             state = self.merge(combiner, low, high)
         return state
 
-    def across_threads(self, combiner: Combiner, state: Operands, count: int) -> Operands:
-        """The state merged over `count` neighbouring threads, as the first one sees it."""
-        for distance in (self.indices.value(1 << n) for n in range(count.bit_length() - 1)):
+    def across_threads(
+        self, combiner: Combiner, state: Operands, count: int, stride: int = 1
+    ) -> Operands:
+        """The state merged over `count` threads that are `stride` apart, as the first sees it."""
+        for distance in (self.indices.value(stride << n) for n in range(count.bit_length() - 1)):
             moved = (self.builder.intrinsic("word_xor", x, distance, like=x) for x in state)
             state = self.merge(combiner, state, tuple(x for x in moved if x is not None))
         return state

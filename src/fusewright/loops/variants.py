@@ -27,6 +27,7 @@ from fusewright.loops.form import (
 from fusewright.loops.fragments import FragmentWriter
 from fusewright.loops.generator import Generator
 from fusewright.loops.indices import Indices
+from fusewright.loops.tiles.block import write_tiles
 from fusewright.loops.writer import NestWriter
 from fusewright.schedule.builder import Schedule
 from fusewright.schedule.nest import LoopNest
@@ -182,6 +183,8 @@ def _write_nest(
 ) -> None:
     if nest.fragments is not None:
         FragmentWriter(nest, generator.target, builder, block, settled).emit()
+    elif nest.pipeline is not None:
+        write_tiles(nest, generator.target, builder, block)
     elif nest.spread == 1:
         NestWriter(nest, generator, builder, block).emit()
     else:

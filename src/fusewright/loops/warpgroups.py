@@ -29,7 +29,7 @@ from fusewright.loops import form as loops
 from fusewright.loops.builder import InstructionBuilder
 from fusewright.loops.form import Address, Operand, SharedMatrix, TensorMap
 from fusewright.loops.indices import Indices
-from fusewright.schedule.nest import WARP, WARPGROUP
+from fusewright.schedule.nest import WARP, WARP_ROWS, WARPGROUP
 
 LINE = 64
 """The 16-bit elements in one swizzled row of scratch."""
@@ -37,7 +37,6 @@ VECTOR = 8
 """The swizzle moves pieces of this many elements."""
 SWIZZLE_BYTES = 1024
 """The swizzle repeats every 8 rows, and counts them from a multiple of this."""
-WARP_ROWS = 16
 GROUP_ROWS = 64
 PRODUCT_DEPTH = 16
 MANY = 1 << 30
@@ -51,10 +50,10 @@ class Warpgroups:
         self.builder, self.indices, self.consumers = builder, indices, consumers
         threads = (consumers + 1) * WARPGROUP
         number = builder.parameter("thread", builder.index_dtype)
-        self._in_block = indices.named(number, threads)
-        self.thread = self._named(self._in_block % WARPGROUP, WARPGROUP)
+        self.in_block = indices.named(number, threads)
+        self.thread = self._named(self.in_block % WARPGROUP, WARPGROUP)
         # A shuffle shows the compiler that all of a warp has the same value, which wgmma needs.
-        own = builder.cast(indices.value(self._in_block // WARP), torch.int32)
+        own = builder.cast(indices.value(self.in_block // WARP), torch.int32)
         warp = builder.intrinsic("word_from", own, builder.constant(0, torch.int32), like=own)
         assert warp is not None
         self._warp_in_block = indices.named(warp, threads // WARP)
@@ -87,8 +86,8 @@ class Warpgroups:
 
     def open(self, barriers: Buffer, arrivals: int) -> None:
         """A barrier of the block, or of its cluster, must follow before any is used."""
-        excess = self._in_block - barriers.size
-        self.call("open_barrier", self.place(barriers, self._in_block, excess), arrivals)
+        excess = self.in_block - barriers.size
+        self.call("open_barrier", self.place(barriers, self.in_block, excess), arrivals)
 
     def divide(
         self, produce: Callable[[], None], consume: Callable[[], None], producer_registers: int

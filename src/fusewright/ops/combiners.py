@@ -43,6 +43,10 @@ def _merge_logarithms(a: State, b: State) -> State:
 LOG_SUM = Combiner("logsumexp", lambda dtype: (dtypes.lowest(dtype),), _merge_logarithms)
 DOT = _of_function("dot", "add", lambda _: 0)
 """A sum whose term is an activation times a weight. A multiply-add need not round the term."""
+TILED_DOT = _of_function("tiled_dot", "add", lambda _: 0)
+"""The same for many rows, whose factors tensor cores take from memory a tile at a time."""
+GROUP = _of_function("group", "add", lambda _: 0)
+"""Counts the ends of groups that lie at or before a position, which gives its group."""
 BY_NAME = {combiner.name: combiner for combiner in (SUM, PRODUCT, MAX, MIN, LOG_SUM)}
 
 
@@ -123,4 +127,13 @@ EXPONENTIAL_SUMS = {exp: _exponential_sum(exp) for exp in ("approximate_exp", "s
 once, for both the sum and the result.
 """
 
-ALL = (*BY_NAME.values(), DOT, ARGMAX, ARGMIN, WELFORD, *EXPONENTIAL_SUMS.values())
+ALL = (
+    *BY_NAME.values(),
+    DOT,
+    TILED_DOT,
+    GROUP,
+    ARGMAX,
+    ARGMIN,
+    WELFORD,
+    *EXPONENTIAL_SUMS.values(),
+)

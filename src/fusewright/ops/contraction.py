@@ -14,15 +14,30 @@ from fusewright import ops
 from fusewright.ir import dtypes, scalar
 from fusewright.ir.graph import Node, TensorType, Value
 from fusewright.ir.scalar import Scalar, State
-from fusewright.ir.symbolic import Axis, hint, product
+from fusewright.ir.symbolic import Axis, Int, axes_of, hint, product
 from fusewright.ops import combiners, hlo
 from fusewright.ops.base import Gradients, LibraryCall, Map, Primitive, Reduction, Site
 from fusewright.ops.factors import Factors, Labels, labels
 from fusewright.ops.movement import expand, permute, reshape
 
 
+class Tileable(LibraryCall):
+    """A product that stays with the library, unless fusion finds that tiles would be faster."""
+
+    def lower_in_tiles(self, site: Site) -> Scalar | None:
+        """An element of the result, from one `TILED_DOT`. None if it has no such form."""
+        raise NotImplementedError
+
+
+def tiled_dot(a: Scalar, b: Scalar, depth: Int, counts: Scalar = scalar.TRUE) -> Scalar:
+    """The float32 sum over `depth` of the terms where `counts` holds."""
+    term = scalar.cast(a, torch.float32) * scalar.cast(b, torch.float32)
+    term = scalar.where(counts, term, scalar.constant(0, term.dtype))
+    return scalar.reduced(combiners.TILED_DOT, (term,), axes_of(depth))[0]
+
+
 @dataclass(frozen=True)
-class Contraction(Primitive, LibraryCall):
+class Contraction(Primitive, Tileable):
     """A sum of products over the last dim of the first operand.
 
     As a matmul it takes `[..., m, k]` and `[..., k, n]`, with equal leading dims. As a linear
@@ -73,6 +88,15 @@ class Contraction(Primitive, LibraryCall):
         else:
             total = DotProducts(self.name)(a, transposed(b))
         return ops.cast(total + ops.widen(bias[0]) if bias else total, a.dtype)
+
+    def lower_in_tiles(self, site: Site) -> Scalar:
+        (a, b, *bias), (*rows, n) = site.operands, site.index
+        (k,) = site.axes(a.shape[-1:])
+        weight = site.read(b, (n, k) if self.is_linear else (*rows[:-1], k, n))
+        total = tiled_dot(site.read(a, (*rows, k)), weight, k)
+        if bias:
+            total += scalar.cast(site.read(bias[0], (n,)), total.dtype)
+        return scalar.cast(total, a.dtype)
 
     def factors(self, node: Node) -> Factors:
         rank, count = node.results[0].rank, len(node.operands)

@@ -7,11 +7,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fusewright.ir import scalar
 from fusewright.ir.graph import Node, TensorType, Value
+from fusewright.ir.scalar import Scalar
+from fusewright.ir.symbolic import Int, axes_of
 from fusewright.library.grouped import grouped_product
 from fusewright.ops import elementwise as ew
-from fusewright.ops.base import Gradients
-from fusewright.ops.contraction import matmul, transposed
+from fusewright.ops.base import Gradients, Site
+from fusewright.ops.combiners import GROUP
+from fusewright.ops.contraction import Tileable, matmul, tiled_dot, transposed
 from fusewright.ops.declared import DeclaredCall
 from fusewright.ops.factories import iota
 from fusewright.ops.factors import Factors, labels
@@ -22,7 +26,7 @@ from fusewright.ops.reductions import reduce
 
 
 @dataclass(frozen=True)
-class GroupedMatmul(DeclaredCall):
+class GroupedMatmul(DeclaredCall, Tileable):
     """Two matrices, then the rising ends of `g` groups. The ranks say which dim is grouped.
 
     | Operands                 | Grouped | Result      |
@@ -49,6 +53,21 @@ class GroupedMatmul(DeclaredCall):
 
     def portable_reference(self, *operands: Tensor) -> Tensor:
         return grouped_product(*operands)
+
+    def lower_in_tiles(self, site: Site) -> Scalar | None:
+        a, b, ends = site.operands
+        if a.rank == 3 or ends.dtype is not torch.int32:
+            return None
+        (k,), (*leading, m, n) = site.axes(a.shape[-1:]), site.index
+        if leading:
+            is_own = scalar.compare("eq", _group_of(site, k), site.position(leading[0]))
+            total = tiled_dot(site.read(a, (m, k)), site.read(b, (k, n)), k, is_own)
+        else:
+            # The rows past the last end may get any value, so they take the last group's.
+            group = scalar.apply("minimum", _group_of(site, m), site.position(b.shape[0] - 1))
+            weight = site.read(b, (site.lookup(group, b.shape[0]), k, n))
+            total = tiled_dot(site.read(a, (m, k)), weight, k)
+        return scalar.cast(total, a.dtype)
 
     def factors(self, node: Node) -> Factors:
         """The dim that is divided into groups stays whole."""
@@ -78,3 +97,11 @@ class GroupedMatmul(DeclaredCall):
         if a.rank == b.rank:
             return matmul(within_group(left, 2), within_group(right, 1))
         return reduce("sum", within_group(matmul(left, right), 1 if b.rank == 3 else 2), [0])
+
+
+def _group_of(site: Site, position: Int) -> Scalar:
+    ends = site.operands[2]
+    (group,) = site.axes(ends.shape)
+    end = scalar.cast(site.read(ends, (group,)), torch.int64)
+    has_ended = scalar.cast(scalar.compare("le", end, site.position(position)), torch.int64)
+    return scalar.reduced(GROUP, (has_ended,), axes_of(group))[0]

@@ -105,7 +105,8 @@ class PlanBuilder:
         operands = tuple(reference_to(self._fused, value) for value in call.operands)
         yield from self._allocate([x.buffer for x in operands])
         results = tuple(map(self._fused.buffer_of, call.results))
-        op = node.op.without_copies() if isinstance(node.op, ops.TorchCall) else node.op
+        op = ops.as_run(node.op)
+        op = op.without_copies() if isinstance(op, ops.TorchCall) else op
         first = next((x.type for x in node.results), None)
         yield CallLibrary(op, operands, results, first, node, source_if_refusing(node))
         yield from self._receive([node], call.results)

@@ -118,3 +118,4 @@ class ScheduleBuilder:
     stream = _method(directives.Stream)
     occupy = _method(directives.Occupy)
     multiply = _method(directives.Multiply)
+    pipeline = _method(directives.Pipeline)

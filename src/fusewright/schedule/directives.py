@@ -10,8 +10,9 @@ from fusewright.ir.symbolic import Axis, Int, axes_of, total
 from fusewright.kernel.form import Store
 from fusewright.kernel.products import Product
 from fusewright.kernel.ragged import ragged_slots, skipped_rows
+from fusewright.kernel.tiled_products import TiledProduct
 from fusewright.ops.combiners import SUM
-from fusewright.schedule.nest import Fragments, Loop, LoopNest, Storage
+from fusewright.schedule.nest import Fragments, Loop, LoopNest, Storage, TilePipeline
 from fusewright.schedule.steps import LoopStep
 
 
@@ -183,3 +184,55 @@ class Multiply(LoopStep[None]):
             raise ScheduleError(f"cannot read {self.lanes} lanes of a shorter depth")
         shape = self.lanes, self.warps, self.unroll, self.ahead
         return replace(nest, fragments=Fragments(self.row, self.column, self.depth, *shape))
+
+
+class Pipeline(LoopStep[None]):
+    """Cut the three loops that are left of a product into tiles, for `blocks` persistent blocks.
+
+    One warpgroup copies operands into a ring of `stages`, 64 of the depth at a time. Two others
+    multiply them. They share each tile of `height` by `width` results, or take whole tiles
+    `in_turns`, so that the epilogue of one runs under the products of the other. The blocks of a
+    cluster take neighbouring tiles, and each copies a share of their common operand.
+    """
+
+    row: Axis
+    column: Axis
+    depth: Axis
+    height: int
+    width: int
+    stages: int
+    blocks: int
+    in_turns: bool = False
+    cluster_rows: int = 1
+    cluster_columns: int = 1
+
+    def apply(self, nest: LoopNest) -> LoopNest:
+        loops = self.row, self.column, self.depth
+        nest.require_free(*loops)
+        if (product := TiledProduct.of(nest.part)) is None:
+            raise ScheduleError("cannot pipeline: the part is no product of operands in memory")
+        counted = {product.groups.number} if product.groups else set()
+        others = {loop for loop in nest.loops if loop.extent != 1} - {*loops, *counted}
+        fits = loops[:2] == (product.row, product.column) and nest.roots[loops[2]] == {
+            product.depth
+        }
+        if not fits or others != set(nest.bound(Loop.GRID)):
+            raise ScheduleError(f"cannot pipeline {loops}: all other loops must be on the grid")
+        slabs, rest = divmod(self.height, 64 if self.in_turns else 128)
+        width = self.width * len(product.sums)
+        if rest or self.width % 64 or width > 256 or not 0 < slabs * width <= 384:
+            raise ScheduleError(
+                f"cannot pipeline tiles of {self.height} x {width}",
+                hint="a consumer takes multiples of 64 each way, and at most 192 sums a thread",
+            )
+        cannot_share_right = product.has_ragged_rows or any(x.is_gathered for x in product.rights)
+        if (
+            (self.cluster_rows > 1 and cannot_share_right)
+            or (self.cluster_columns > 1 and product.left.is_gathered)
+            or self.cluster_rows * self.cluster_columns > 2
+            or self.blocks % (self.cluster_rows * self.cluster_columns)
+        ):
+            raise ScheduleError("a cluster is two blocks that copy the same box of an operand")
+        if self.stages < 2:
+            raise ScheduleError("a pipeline needs a stage to fill while another is multiplied")
+        return replace(nest, pipeline=TilePipeline(**vars(self)))

@@ -20,7 +20,7 @@ def check_nests(part: Part, nests: Sequence[LoopNest]) -> None:
     if len({(nest.threads, nest.blocks) for nest in nests}) > 1:
         raise ScheduleError("the phases of a block must have the same threads and grid")
     for nest in nests:
-        for reduction in () if nest.fragments else nest.part.reductions:
+        for reduction in () if nest.fragments or nest.pipeline else nest.part.reductions:
             _check_reduction(nest, reduction)
             if nest.edge is not None:
                 _check_peeled_reduction(nest, reduction)

@@ -33,6 +33,8 @@ from fusewright.kernel.sizes import SizeClass
 
 WARP = 32
 WARPGROUP = 4 * WARP
+WARP_ROWS = 16
+"""Each warp of a warpgroup holds this many rows of its product."""
 
 
 class Loop(Enum):
@@ -101,6 +103,22 @@ class Fragments:
 
 
 @dataclass(frozen=True)
+class TilePipeline:
+    """How persistent blocks compute the tiles of a product. See the step `pipeline`."""
+
+    row: Axis
+    column: Axis
+    depth: Axis
+    height: int
+    width: int
+    stages: int
+    blocks: int
+    in_turns: bool
+    cluster_rows: int
+    cluster_columns: int
+
+
+@dataclass(frozen=True)
 class LoopNest:
     """A sweep is one pass along a row, and the `swept` axes are those that a row lies along.
 
@@ -129,6 +147,7 @@ class LoopNest:
     streamed: frozenset[Buffer] = frozenset()
     resident_blocks: int | None = None
     fragments: Fragments | None = None
+    pipeline: TilePipeline | None = None
     spread: int = 1
     is_jammed: bool = False
 
@@ -165,10 +184,14 @@ class LoopNest:
     def threads(self) -> int:
         if self.fragments is not None:
             return self.fragments.warps * WARP
+        if self.pipeline is not None:
+            return 3 * WARPGROUP
         return self.spread * self.count(*self.bound(Loop.THREAD))
 
     @property
     def cluster(self) -> int:
+        if self.pipeline is not None:
+            return self.pipeline.cluster_rows * self.pipeline.cluster_columns
         return self.count(*self.bound(Loop.CLUSTER))
 
     @property
@@ -177,7 +200,7 @@ class LoopNest:
 
     @property
     def blocks(self) -> Int:
-        return ceil_divide(self.grid, self.spread)
+        return self.pipeline.blocks if self.pipeline else ceil_divide(self.grid, self.spread)
 
     def replacing(
         self, old: dict[Axis, Int], new: list[Axis], limited: Axis | None = None

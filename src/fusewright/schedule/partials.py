@@ -10,10 +10,11 @@ import torch
 from fusewright.ir import scalar
 from fusewright.ir.layout import flatten
 from fusewright.ir.scalar import Buffer, Component, Reduce, Scalar
-from fusewright.ir.symbolic import Axis, Int, product
+from fusewright.ir.symbolic import Axis, Int, ceil_divide, product
 from fusewright.kernel.canonical import simplify_axes
 from fusewright.kernel.form import Part, Store, store
-from fusewright.schedule.nest import PARALLEL, LoopNest
+from fusewright.kernel.tiled_products import TiledProduct
+from fusewright.schedule.nest import PARALLEL, WARP_ROWS, LoopNest
 
 Allocate = Callable[[torch.dtype, Int], Buffer]
 
@@ -22,6 +23,8 @@ def separate_partials(nest: LoopNest, allocate: Allocate) -> tuple[LoopNest, lis
     """The loops of the first launch, and the parts of each launch that must follow it."""
     part = nest.part
     unfinished = [r for r in part.find(Reduce) if r.over != nest.swept or nest.partials]
+    if nest.pipeline is not None and not nest.partials:
+        return _separate_column_sums(nest, allocate)
     if not unfinished:
         return nest, []
     waits: dict[Scalar, frozenset[Reduce]] = {}
@@ -62,6 +65,27 @@ def separate_partials(nest: LoopNest, allocate: Allocate) -> tuple[LoopNest, lis
         nest, part=started, staged={x: at for x, at in nest.staged.items() if x in started.levels}
     )
     return launch, [finishes] + ([[simplify_axes(rest.keeping(rest.stores))]] if rest else [])
+
+
+def _separate_column_sums(nest: LoopNest, allocate: Allocate) -> tuple[LoopNest, list[list[Part]]]:
+    """In a tiled product, each warp leaves the sums of its own rows."""
+    part, tiled = nest.part, TiledProduct.of(nest.part)
+    assert tiled is not None
+    if not tiled.column_sums:
+        return nest, []
+    row, column, late = tiled.row, tiled.column, scalar.dependents(part.nodes, tiled.column_sums)
+    warp = Axis("partial", ceil_divide(row.extent, WARP_ROWS))
+    leading, merged = [x for x in part.stores if x not in late], dict[Scalar, Scalar]()
+    for total in tiled.column_sums:
+        workspace = allocate(total.dtype, warp.extent * column.extent)
+        place = row // WARP_ROWS * column.extent + column
+        leading.append(store(workspace, place, Component(total, 0), [row, column]))
+        partials = scalar.load(workspace, _position([warp, column]))
+        (merged[Component(total, 0)],) = scalar.reduced(total.combiner, (partials,), [warp])
+    finish = Part((warp, column), tuple(x for x in part.stores if x in late)).rewritten(
+        known=merged
+    )
+    return replace(nest, part=Part(part.axes, tuple(leading))), [[simplify_axes(finish)]]
 
 
 def _exchange(

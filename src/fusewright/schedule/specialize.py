@@ -55,6 +55,8 @@ def index_dtype(
     for nest in nests:
         # A ragged axis has loops of its own. Any others may have been merged into one.
         apart = {ragged.axis for ragged, _ in nest.stopped.values()}
+        if nest.pipeline is not None:  # Tiles count their depth and their groups apart too.
+            apart = {axis for reduction in nest.part.reductions for axis in reduction.over}
         integers.add(product(axis.extent for axis in nest.part.axes if axis not in apart))
         integers.update(axis.extent for axis in apart)
     integers |= {workspace.size for workspace in workspaces}

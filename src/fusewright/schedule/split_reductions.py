@@ -14,6 +14,7 @@ from fusewright.kernel.canonical import simplify_axes
 from fusewright.kernel.form import Part, Store, store, typical_bytes
 from fusewright.kernel.products import Product, has_products
 from fusewright.kernel.sizes import SizeClass
+from fusewright.kernel.tiled_products import has_tiles
 from fusewright.schedule.partials import Allocate
 
 SHORTEST_OUTER = 16
@@ -25,7 +26,8 @@ FEWEST_ELEMENTS = 1 << 20
 def has_short_runs(part: Part, sizes: SizeClass, vector_bytes: int) -> bool:
     """Whether the innermost axis is reduced, is short or odd, and follows an axis that is kept."""
     kinds = {reduction.over for reduction in part.reductions}
-    if len(kinds) != 1 or has_products(part) or part.find(Scan) or len(part.axes) < 3:
+    is_product = has_products(part) or has_tiles(part)
+    if len(kinds) != 1 or is_product or part.find(Scan) or len(part.axes) < 3:
         return False
     (over,), (*_, kept, inner) = kinds, part.axes
     length = inner.extent

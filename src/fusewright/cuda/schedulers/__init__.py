@@ -16,6 +16,7 @@ from fusewright.cuda.schedulers.rows_and_columns import schedule_rows_and_column
 from fusewright.cuda.schedulers.scans import schedule_scan
 from fusewright.cuda.schedulers.short_rows import schedule_short_rows
 from fusewright.cuda.schedulers.stencils import schedule_stencil
+from fusewright.cuda.schedulers.tiled_products import schedule_tiled_product
 from fusewright.cuda.schedulers.transpose import schedule_transpose
 from fusewright.ir.scalar import Scan
 from fusewright.schedule.builder import ScheduleBuilder
@@ -26,6 +27,8 @@ def choose_steps(schedule: ScheduleBuilder, device: Device) -> None:
     """A scheduler that returns False has declined, and has taken no step."""
     schedule.narrow()
     part, swept = schedule.part, swept_axes(schedule.part)
+    if schedule_tiled_product(schedule, device):
+        return
     if schedule_product(schedule, device) or schedule_ragged(schedule):
         return
     if not part.reductions:

@@ -1,0 +1,1 @@
+"""The loop shape for products of many rows: a pipeline of tiles in persistent blocks."""
