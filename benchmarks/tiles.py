@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import copy
 import functools
+import os
 import statistics
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -214,6 +215,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     check_jobs(parser, options)
     if options.device != "cuda" or not backend_for(torch.device("cuda", 0)).target.tile_blocks:
         parser.error("tiles need --device cuda, and a GPU of sm_90")
+    os.environ["FUSEWRIGHT_GRAPH_CACHE"] = "0"  # A cached graph would never reach the compiler.
     names = select(parser, cases(), options.filter)
     report = Report(options, describe_machine("cuda"), COLUMNS, names)
     jobs = {name: functools.partial(measure, name, options) for name in names}

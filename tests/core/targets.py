@@ -10,6 +10,7 @@ from host_cuda import DEVICES, SMALL_AMPERE, SMALL_HOPPER, HostCuda
 
 from benchmarks import accuracy
 from fusewright.cuda.backend import CudaBackend
+from fusewright.cuda.generator import CudaGenerator
 from fusewright.frontend import compiled
 from fusewright.runtime.backends import backend_for
 from fusewright.runtime.driver import compile_graph
@@ -72,9 +73,8 @@ def _backends(name):
     if name == "gpu-small":  # A real GPU, scheduled as if it were as small as the host-run one.
         backend = CudaBackend(0)
         small = SMALL_HOPPER if backend.device.capability >= 90 else SMALL_AMPERE
-        backend.device = dataclasses.replace(
-            backend.device, multiprocessors=2, clusters=small.clusters
-        )
+        device = dataclasses.replace(backend.device, multiprocessors=2, clusters=small.clusters)
+        CudaGenerator.__init__(backend, device)
     else:
         backend = HostCuda(DEVICES[name])
     return lambda device: backend

@@ -129,7 +129,8 @@ def test_an_activation_and_its_gradient_are_epilogues(hopper):
     shapes = (136, 64), (200, 64), (200,), (64, 200), (136, 64)
     check_training(hopper, block, 4, *(matrix(hopper, *shape) for shape in shapes))
     assert tiled(hopper, 0) == [True, True]
-    assert tiled(hopper, 1) == [True] * 4  # The gradient of the bias is in an epilogue too.
+    # A large GPU gains nothing by summing so few rows in an epilogue.
+    assert sum(tiled(hopper, 1)) == 4 and (hopper.name == "gpu" or all(tiled(hopper, 1)))
 
 
 def test_dropout_draws_as_it_does_without_tiles(hopper):

@@ -184,7 +184,12 @@ class _Tiler:
 
 
 def _tiled(part: Part, statements: Sequence[Statement]) -> Segment:
-    return Segment((simplify_axes(part),), tuple(statements), ())
+    """Columns are the last of the kept axes, which partial sums then lie along too."""
+    part = simplify_axes(part)
+    if product := TiledProduct.of(part):
+        last = product.row, product.column, product.depth
+        part = Part((*(x for x in part.axes if x not in last), *last), part.stores)
+    return Segment((part,), tuple(statements), ())
 
 
 def _remainder(old: Segment, parts: Sequence[Part], stored: Collection[Buffer]) -> list[Step]:

@@ -14,21 +14,42 @@ from fusewright.kernel.tiled_products import TiledProduct
 
 STEP = 64
 """The depth of one stage."""
+SPLITS = (2, 3, 4, 5, 6, 7, 8, 11, 14)
+SHORTEST_SPLIT = 8 * STEP
 MULTIPLY_RATE = 2048
-"""Multiply-adds in a cycle. This and the next two are for one multiprocessor."""
-CACHE_RATE = 44
-MEMORY_RATE = 18
-"""Bytes in a cycle, from L2 and from memory."""
-LAUNCH = 3500
-FIRST_STAGE = 2500
-TILE_OVERHEAD = 500
-STAGING_INSTRUCTIONS = 3
-"""For each result, to round it, to turn it into vectors and to store it."""
+"""Multiply-adds in a cycle of one multiprocessor."""
+MEMORY_RATE = 20
+CACHE_RATE = 60
+MERGE_RATE = 20
+"""Bytes in a cycle for one multiprocessor: from memory, from L2, and as partial sums."""
+
+# The figures below are fitted to `python -m benchmarks.tiles --shapes`.
+LAUNCH = 3000
+FIRST_STAGE = 1500
+CLUSTER_START = 1500
+TILE_OVERHEAD = 200
+INSTRUCTION = 1.0
+BYTE = 1.0
+"""What an epilogue takes for each of these, for 128 results."""
+LONE_WARP = 1.5
+"""A consumer that has a tile to itself cannot issue in every cycle, and takes this much longer."""
+HIDDEN_SHARE = 0.3
+"""Of an epilogue that runs under products, since both draw on the same power and scratch."""
+MEMORY_SHARE = 0.1
+"""The same for the time that memory is busy."""
+IDLE_GAIN = 0.3
+"""The share of a wave's idle blocks that the others make up for, by running faster."""
+UNSHARED = 0.01
+"""What a step loses when no cluster shares its copies."""
+GATHER_LINE = 5.0
+SPLIT_BYTES = 6.0
 COLUMN_SUM_INSTRUCTIONS = 3
-LIBRARY_SHARE = 0.97
-"""The library's time for a plain product, over ours at our best shape."""
-GROUPED_LIBRARY_SHARE = 1.15
-SMALL_TILE_SHARE = 2
+LIBRARY_DEPTH = 130
+"""The library's epilogue, which nothing hides, takes as long as this much more depth."""
+LIBRARY_GROUP_ROWS = 170
+"""The same for the ragged end of a group, in rows or in depth."""
+MARGIN = 1.02
+"""Tiles must win by this much, which is about the error of the model."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +66,10 @@ class TileShape:
     splits: int = 1
     """Among how many blocks the depth is divided."""
 
+    @property
+    def cluster(self) -> int:
+        return self.cluster_rows * self.cluster_columns
+
 
 SHAPES = {
     TileShape(128, 256, False): 1.0,
@@ -55,6 +80,9 @@ SHAPES = {
     TileShape(128, 128, False): 1.1,
     TileShape(64, 256, True): 1.08,
     TileShape(128, 64, True): 1.4,
+    TileShape(64, 192, True): 1.2,
+    TileShape(64, 128, True): 1.3,
+    TileShape(256, 192, False): 1.03,
 }
 """How much longer than its multiplications a step takes. Small tiles read scratch more often."""
 
@@ -108,7 +136,7 @@ class TileProblem:
         )
         for shape in SHAPES:
             # 192 sums a thread leave few registers for anything else.
-            is_tight = shape.in_turns and shape.height * shape.width > 128 * 128
+            is_tight = shape.height * shape.width > 128 * (128 if shape.in_turns else 256)
             is_light = is_plain and self.result_bytes <= 4 and self.instructions <= 12
             if shape.width % (64 * self.sums) or (is_tight and not is_light):
                 continue
@@ -117,9 +145,9 @@ class TileProblem:
                 yield replace(shape, cluster_rows=2)
             if not self.gathers[0]:
                 yield replace(shape, cluster_columns=2)
-            for splits in (2, 3, 4, 5, 6, 7, 8, 12, 16) if is_plain and not shape.in_turns else ():
-                if self.depth >= splits * 8 * STEP:
-                    yield replace(shape, cluster_rows=2, splits=splits)
+            for splits in SPLITS if is_plain else ():
+                if self.depth >= splits * SHORTEST_SPLIT:
+                    yield replace(shape, splits=splits)
 
     def tiles(self, shape: TileShape) -> int:
         """With those that only fill a cluster. A group's last tile is half empty on average."""
@@ -129,47 +157,56 @@ class TileProblem:
         return self.batches * shape.splits * down * across * shape.cluster_columns
 
     def cycles(self, shape: TileShape, blocks: int) -> float:
-        plain = TileShape(shape.height, shape.width, shape.in_turns)
-        area, waves = shape.height * shape.width, ceil(self.tiles(shape), blocks)
-        lines = shape.height / shape.cluster_columns + shape.width / shape.cluster_rows
-        step = max(area * STEP / MULTIPLY_RATE * SHAPES[plain], 2 * lines * STEP / CACHE_RATE)
-        loop = ceil(self.depth, STEP * shape.splits) * step
-        # A multiprocessor issues an instruction for 128 threads in a cycle.
-        own = self.instructions / self.sums if shape.splits == 1 else 0
-        moved = self.result_bytes / self.sums if shape.splits == 1 else 4
-        epilogue = TILE_OVERHEAD + area * max((own + STAGING_INSTRUCTIONS) / 128, moved / 32)
+        area, is_split = shape.height * shape.width, shape.splits > 1
+        step = (
+            area
+            * STEP
+            / MULTIPLY_RATE
+            * SHAPES[TileShape(shape.height, shape.width, shape.in_turns)]
+        )
+        step *= 1 + UNSHARED * (shape.cluster == 1)
+        copied = shape.height / shape.cluster_columns + shape.width / shape.cluster_rows
+        step = max(step, 2 * STEP * copied / CACHE_RATE)
+        lines = shape.height * self.gathers[0] + shape.width * self.gathers[1]
+        loop = ceil(self.depth, STEP * shape.splits) * max(step, GATHER_LINE * lines)
+        work = (INSTRUCTION * self.instructions + BYTE * self.result_bytes) / self.sums
+        epilogue = TILE_OVERHEAD + area / 128 * (BYTE * SPLIT_BYTES if is_split else work)
+        waves = ceil(self.tiles(shape), blocks)
+        waves_at_full_load = waves - IDLE_GAIN * (waves - self.tiles(shape) / blocks)
         if shape.in_turns:
-            # A lone warp cannot issue in every cycle.
-            tile = max(loop, (loop + 1.5 * epilogue) / 2, epilogue)
-            busy = waves * tile + 1.5 * epilogue
+            tile = max(loop + HIDDEN_SHARE * epilogue, (loop + LONE_WARP * epilogue) / 2)
+            busy = waves_at_full_load * tile + (LONE_WARP - HIDDEN_SHARE) * epilogue
         else:
-            busy = waves * (loop + epilogue)
+            busy = waves_at_full_load * (loop + epilogue)
         results = self.batches * self.rows * self.columns
+        merging = results * (4 * shape.splits + self.result_bytes) / (MERGE_RATE * blocks)
+        later = LAUNCH + merging if is_split else 2 * LAUNCH * self.sums_columns
+        start = LAUNCH + FIRST_STAGE + CLUSTER_START * (shape.cluster > 1)
+        memory = self._memory_cycles(self.result_bytes, blocks)
+        return start + max(busy + MEMORY_SHARE * memory, memory) + later
+
+    def _memory_cycles(self, result_bytes: int, blocks: int) -> float:
         weights = self.columns * self.sums * max(self.row_groups, 1)
-        traffic = 2 * self.batches * self.depth * (self.rows + weights)
-        traffic += results * self.result_bytes
-        merging = LAUNCH + 4 * results * shape.splits / (CACHE_RATE / 2 * blocks)
-        longest = max(busy, traffic / (MEMORY_RATE * blocks))
+        operands = 2 * self.depth * (self.rows + weights)
         return (
-            LAUNCH * (1 + self.sums_columns) + FIRST_STAGE + longest + merging * (shape.splits > 1)
+            self.batches
+            * (operands + self.rows * self.columns * result_bytes)
+            / (MEMORY_RATE * blocks)
         )
 
     def best(self, blocks: int) -> TileShape:
         return min(self.shapes(), key=lambda shape: self.cycles(shape, blocks))
 
     def tile_cycles(self, blocks: int) -> float:
-        return self.cycles(self.best(blocks), blocks)
+        return MARGIN * self.cycles(self.best(blocks), blocks)
 
     def library_cycles(self, blocks: int) -> float:
-        """For the products alone, from operands in memory."""
-        plain = replace(
-            self, sums=1, sums_columns=False, gathers=(False, False), instructions=0, result_bytes=2
-        )
-        share = GROUPED_LIBRARY_SHARE if self.is_grouped else LIBRARY_SHARE
-        # The library also has tiles far smaller than ours, for products that fill few blocks.
-        work = self.batches * self.rows * self.columns * self.depth
-        in_small_tiles = LAUNCH + FIRST_STAGE + SMALL_TILE_SHARE * work / (MULTIPLY_RATE * blocks)
-        return self.sums * min(share * plain.tile_cycles(blocks), in_small_tiles)
+        """For the products alone. The library has so many shapes that its waves are full."""
+        rows = self.rows + self.row_groups * LIBRARY_GROUP_ROWS
+        depth = self.depth + LIBRARY_DEPTH + self.is_depth_ragged * LIBRARY_GROUP_ROWS / 2
+        work = self.batches * rows * self.columns * self.sums * depth / (MULTIPLY_RATE * blocks)
+        launches = self.sums * (1 + self.is_grouped) * (LAUNCH + FIRST_STAGE + CLUSTER_START)
+        return launches + max(work, self._memory_cycles(2 * self.sums, blocks))
 
 
 def _instructions(node: Scalar) -> float:

@@ -94,6 +94,7 @@ class ScheduleBuilder:
             self.apply(transforms.ReorderLoops(loops))
 
     narrow = _method(rewrites.Narrow)
+    shorten_tanh = _method(rewrites.ShortenTanh)
     keep_integers = _method(integers.KeepIntegers)
     cache_read = _method(rewrites.CacheRead)
     cache_write = _method(rewrites.CacheWrite)

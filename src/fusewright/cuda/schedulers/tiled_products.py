@@ -20,13 +20,13 @@ def schedule_tiled_product(schedule: ScheduleBuilder, device: Device) -> bool:
         return False
     problem = TileProblem.of(product, schedule.sizes.bound)
     shape = problem.best(device.multiprocessors)
-    depth, cluster = product.depth, shape.cluster_rows * shape.cluster_columns
+    depth, cluster = product.depth, shape.cluster
     for axis in product.batch:
         schedule.bind(axis, Loop.GRID)
     if shape.splits > 1:
         split, depth = schedule.split(depth, ceil_divide(depth.extent, shape.splits * STEP) * STEP)
         schedule.rfactor(split)
-    table_bytes = 8 * problem.row_groups
+    table_bytes = 8 * schedule.nest.count(product.groups.number) if product.groups else 0
     free = device.shared_bytes - problem.sums * STAGING_BYTES - table_bytes - BARRIER_BYTES
     stages = min(free // (2 * STEP * (shape.height + shape.width)), MOST_STAGES)
     blocks = min(problem.tiles(shape), device.resident_clusters(cluster) * cluster)

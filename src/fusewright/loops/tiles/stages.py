@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from fusewright.ir.scalar import Lookup
+from collections.abc import Iterator
+
+from fusewright.ir import scalar
+from fusewright.ir.scalar import TRUE, Load, Lookup
 from fusewright.ir.symbolic import Axis, Int, substitute
 from fusewright.kernel.tile_costs import STEP
-from fusewright.kernel.tiled_products import TileOperand
 from fusewright.loops import form as loops
 from fusewright.loops.form import SharedMatrix, TensorMap
 from fusewright.loops.instances import Instance
 from fusewright.loops.tiles.context import CONSUMERS, TileContext
 from fusewright.loops.tiles.walk import Tile
+from fusewright.loops.values import Values
 from fusewright.loops.warpgroups import (
     GROUP_ROWS,
     LINE,
@@ -33,6 +36,7 @@ class Stages:
         self._extents = [shape.height, *(shape.width for _ in self._product.rights)]
         dtype, size = self._product.left.load.dtype, shape.stages * sum(self._extents) * STEP
         self._buffer = context.builder.new_scratch(dtype, size, SWIZZLE_BYTES)
+        self._lane = Axis("lane", VECTOR)
         gathers = any(x.is_gathered for x in self._product.operands)
         self.uses_threads = gathers or self._product.has_ragged_depth
         writers, readers = 1 + WARPGROUP * self.uses_threads, 1 if shape.in_turns else CONSUMERS
@@ -57,19 +61,47 @@ class Stages:
 
     def fill(self, tile: Tile) -> None:
         """The copy engine would read into the next group, so threads copy a group's last step."""
-        context, is_ragged = self._context, self._product.has_ragged_depth
-        with context.builder.loop(context.indices.value(tile.steps - is_ragged)) as counter:
-            self._fill_stage(tile, context.indices.named(counter, tile.most_steps), False)
-        if is_ragged:
-            self._fill_stage(tile, tile.steps - 1, True)
+        context, builder = self._context, self._context.builder
+        is_ragged, values = self._product.has_ragged_depth, context.new_values(self._lane)
+        # A gather's indices are all read before the first is checked, or each would wait in turn.
+        for load, instance in self._steering(tile, 0, with_depth=False):
+            values.of(load, instance)
+        held = [builder.variable(values.of(*x)) for x in self._steering(tile, 0, with_depth=True)]
 
-    def _fill_stage(self, tile: Tile, step: Int, is_all_gathered: bool) -> None:
+        def recall(step: Int) -> None:
+            for read, variable in zip(
+                self._steering(tile, step, with_depth=True), held, strict=True
+            ):
+                values.define(*read, builder.fetch(variable))
+
+        with builder.loop(context.indices.value(tile.steps - is_ragged)) as counter:
+            step = context.indices.named(counter, tile.most_steps)
+            recall(step)
+            following = self._steering(tile, step + 1, with_depth=True)
+            for read, variable in zip(following, held, strict=True):
+                builder.append(loops.Assign(variable, values.of(*read)))
+            self._fill_stage(values, tile, step, is_all_gathered=False)
+        if is_ragged:
+            recall(tile.steps - 1)
+            self._fill_stage(values, tile, tile.steps - 1, is_all_gathered=True)
+
+    def _steering(
+        self, tile: Tile, step: Int, *, with_depth: bool
+    ) -> Iterator[tuple[Load, Instance]]:
+        """The reads that say where this thread's gathered lines lie, and whether they are kept."""
+        for number, operand in enumerate(self._product.operands):
+            nodes = scalar.walk([*operand.load.operands, operand.is_kept] * operand.is_gathered)
+            for load in (x for x in nodes if isinstance(x, Load) and x.operands == (TRUE,)):
+                if (self._product.depth in load.axes) == with_depth:
+                    lines = self._lines(number)
+                    yield from ((load, self._piece(tile, step, number, x, 0)) for x in lines)
+
+    def _fill_stage(self, values: Values, tile: Tile, step: Int, *, is_all_gathered: bool) -> None:
         context, groups, operands = self._context, self._context.groups, self._product.operands
         turn = context.named(tile.turn + step, MANY)
         gathered = [n for n, x in enumerate(operands) if x.is_gathered or is_all_gathered]
         boxed = [n for n in range(len(operands)) if n not in gathered]
-        # The indices of a gather are on their way while the stage is still in use.
-        copies = [x for n in gathered for x in self._copies(tile, step, turn, n)]
+        copies = [x for n in gathered for x in self._copies(values, tile, step, turn, n)]
         self.ring.await_empty(turn)
 
         def start_boxes() -> None:
@@ -106,26 +138,29 @@ class Stages:
         corner = [tile.group if isinstance(x, Lookup) else substitute(x, index) for x in axes]
         shared.fetch(source, corner, self.ring.full(turn), rank, blocks)
 
-    def _copies(self, tile: Tile, step: Int, turn: Int, number: int) -> list[loops.Copy]:
-        """Eight neighbouring threads copy a line."""
-        context, operand = self._context, self._product.operands[number]
-        lane, thread, shared = Axis("lane", VECTOR), context.groups.thread, self._tile(turn, number)
-        values, copies = context.new_values(lane), []
-        for first in range(0, shared.rows, WARPGROUP // PIECES):
-            line, piece = first + thread // PIECES, thread % PIECES
+    def _copies(
+        self, values: Values, tile: Tile, step: Int, turn: Int, number: int
+    ) -> Iterator[loops.Copy]:
+        groups, operand = self._context.groups, self._product.operands[number]
+        shared = self._tile(turn, number)
+        for line in self._lines(number):
             for panel in range(shared.panels):
-                along = panel * LINE + piece * VECTOR + lane
-                instance = _element(tile, operand, number, line, along, step * STEP)
+                instance = self._piece(tile, step, number, line, panel)
                 is_kept = values.of(operand.is_kept, instance)
                 source = values.address(operand.load, instance, VECTOR, is_kept)
-                place = context.groups.swizzled(self._buffer, shared.line(0, panel), line, piece)
-                copies.append(loops.Copy(place, source, fills=True))
-        return copies
+                place = groups.swizzled(
+                    self._buffer, shared.line(0, panel), line, groups.thread % PIECES
+                )
+                yield loops.Copy(place, source, fills=True)
 
+    def _lines(self, number: int) -> list[Int]:
+        """Those that this thread helps to copy. Eight neighbours share each."""
+        firsts = range(0, self._tile(0, number).rows, WARPGROUP // PIECES)
+        return [first + self._context.groups.thread // PIECES for first in firsts]
 
-def _element(
-    tile: Tile, operand: TileOperand, number: int, line: Int, along: Int, depth: Int
-) -> Instance:
-    kept, within = (line, along) if operand.runs_along_depth else (along, line)
-    row, column = (0, kept) if number else (kept, 0)
-    return tile.instance(row, column, depth + within, VECTOR)
+    def _piece(self, tile: Tile, step: Int, number: int, line: Int, panel: int) -> Instance:
+        along = panel * LINE + self._context.groups.thread % PIECES * VECTOR + self._lane
+        is_along_depth = self._product.operands[number].runs_along_depth
+        kept, depth = (line, along) if is_along_depth else (along, line)
+        row, column = (0, kept) if number else (kept, 0)
+        return tile.instance(row, column, step * STEP + depth, VECTOR)

@@ -11,7 +11,7 @@ from fusewright.kernel.tile_costs import STEP
 from fusewright.loops import form as loops
 from fusewright.loops.instances import Instance
 from fusewright.loops.tiles.context import TileContext
-from fusewright.loops.tiles.groups import GroupEnds, RowTable
+from fusewright.loops.tiles.groups import GroupTable
 from fusewright.loops.warpgroups import MANY
 from fusewright.schedule.nest import Loop, LoopNest, Tail
 
@@ -60,19 +60,21 @@ class Walk:
         self._context, shape, product = context, context.shape, context.product
         self._across = ceil_divide(shape.column.extent, shape.width * shape.cluster_columns)
         self._down = ceil_divide(shape.row.extent, shape.height * shape.cluster_rows)
-        self._table = RowTable(context) if product.has_ragged_rows else None
+        table = GroupTable(context) if product.groups else None
+        self._row_groups = table if product.has_ragged_rows else None
+        self._depth_groups = table if product.has_ragged_depth else None
 
     def each(self, visit: Callable[[Tile], None]) -> None:
         context, builder, indices = self._context, self._context.builder, self._context.indices
         clusters = context.shape.blocks // context.nest.cluster
         first = context.block // context.nest.cluster
-        down = self._table.tiles() if self._table else self._down
+        down = self._row_groups.rows_of_tiles() if self._row_groups else self._down
         units = context.nest.grid * down * self._across
         count = context.named((units + clusters - 1 - first) // clusters, MANY)
         turns = builder.variable(indices.value(0))
         with builder.loop(indices.value(count)) as counter:
             number, turn = (indices.named(x, MANY) for x in (counter, builder.fetch(turns)))
-            unit = context.named(first + number * clusters, MANY if self._table else units)
+            unit = context.named(first + number * clusters, MANY if self._row_groups else units)
             tile = self._tile(unit, number, count, turn)
             visit(tile)
             builder.append(loops.Assign(turns, indices.value(turn + tile.steps)))
@@ -80,8 +82,8 @@ class Walk:
     def _tile(self, unit: Int, number: Int, count: Int, turn: Int) -> Tile:
         context, shape, across = self._context, self._context.shape, self._across
         group: Int = 0
-        if self._table:
-            group, row, end = self._table.find(context.named(unit // across, MANY))
+        if self._row_groups:
+            group, row, end = self._row_groups.find(context.named(unit // across, MANY))
             column = context.named(unit % across, across)
         else:
             grid = context.nest.bound(Loop.GRID)
@@ -95,7 +97,7 @@ class Walk:
         steps = ceil_divide(shape.depth.extent, STEP)
         place = row, column, 0, end, shape.depth.extent
         tile = Tile(context.nest, number, count, turn, *place, steps, steps, group)
-        return self._over_own_group(tile) if context.product.has_ragged_depth else tile
+        return self._over_own_group(tile, self._depth_groups) if self._depth_groups else tile
 
     def _in_bands(self, within: Int) -> tuple[Int, Int]:
         context, shape, down, across = self._context, self._context.shape, self._down, self._across
@@ -106,10 +108,10 @@ class Walk:
         column = context.named(rest // height, across)
         return context.named(band * most + rest - column * height, down), column
 
-    def _over_own_group(self, tile: Tile) -> Tile:
+    def _over_own_group(self, tile: Tile, table: GroupTable) -> Tile:
         """An empty group still takes one step, of zeros."""
         context, groups = self._context, self._context.product.groups
         assert groups is not None and groups.own is not None
-        start, end = GroupEnds(context).span(groups.own)
+        start, end = table.span(groups.own)
         last = context.named(maximum(end - start - 1, 0) // STEP, tile.most_steps)
         return replace(tile, depth=start, depth_end=end, steps=last + 1)
