@@ -19,32 +19,32 @@ SHORTEST_SPLIT = 8 * STEP
 MULTIPLY_RATE = 2048
 """Multiply-adds in a cycle of one multiprocessor."""
 MEMORY_RATE = 20
-CACHE_RATE = 60
+CACHE_RATE = 58
 MERGE_RATE = 20
 """Bytes in a cycle for one multiprocessor: from memory, from L2, and as partial sums."""
 
 # The figures below are fitted to `python -m benchmarks.tiles --shapes`.
 LAUNCH = 3000
-FIRST_STAGE = 1500
-CLUSTER_START = 1500
+FIRST_STAGE = 500
+CLUSTER_START = 1700
 TILE_OVERHEAD = 200
-INSTRUCTION = 1.0
-BYTE = 1.0
+INSTRUCTION = 0.75
+BYTE = 4.0
 """What an epilogue takes for each of these, for 128 results."""
-LONE_WARP = 1.5
+LONE_WARP = 1.1
 """A consumer that has a tile to itself cannot issue in every cycle, and takes this much longer."""
-HIDDEN_SHARE = 0.3
+HIDDEN_SHARE = 0.4
 """Of an epilogue that runs under products, since both draw on the same power and scratch."""
-MEMORY_SHARE = 0.1
+MEMORY_SHARE = 0.14
 """The same for the time that memory is busy."""
-IDLE_GAIN = 0.3
+IDLE_GAIN = 0.27
 """The share of a wave's idle blocks that the others make up for, by running faster."""
-UNSHARED = 0.01
+UNSHARED = 0.005
 """What a step loses when no cluster shares its copies."""
 GATHER_LINE = 5.0
-SPLIT_BYTES = 6.0
+SPLIT_BYTES = 4
 COLUMN_SUM_INSTRUCTIONS = 3
-LIBRARY_DEPTH = 130
+LIBRARY_DEPTH = 150
 """The library's epilogue, which nothing hides, takes as long as this much more depth."""
 LIBRARY_GROUP_ROWS = 170
 """The same for the ragged end of a group, in rows or in depth."""
@@ -75,11 +75,11 @@ SHAPES = {
     TileShape(128, 256, False): 1.0,
     TileShape(256, 128, False): 1.01,
     TileShape(128, 192, True): 1.02,
-    TileShape(128, 128, True): 1.06,
+    TileShape(128, 128, True): 1.065,
     TileShape(128, 192, False): 1.04,
     TileShape(128, 128, False): 1.1,
-    TileShape(64, 256, True): 1.08,
-    TileShape(128, 64, True): 1.4,
+    TileShape(64, 256, True): 1.12,
+    TileShape(128, 64, True): 1.32,
     TileShape(64, 192, True): 1.2,
     TileShape(64, 128, True): 1.3,
     TileShape(256, 192, False): 1.03,
