@@ -8,14 +8,21 @@ import random
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
-from fuzz import images, moves, products
+from fuzz import images, moves, products, tiles
 from fuzz.arguments import CHANNELS_LAST
 from fuzz.draft import Draft
 from fuzz.program import Program
 from fuzz.rehearsal import Unfit
 from fuzz.script import script_of
 
-TRAITS = {"backward": 0.2, "dynamic": 0.2, "dynamo": 0.1, "images": 0.15, "products": 0.1}
+TRAITS = {
+    "backward": 0.2,
+    "dynamic": 0.2,
+    "dynamo": 0.1,
+    "images": 0.15,
+    "products": 0.1,
+    "tiles": 0.08,
+}
 """The share of programs that have each."""
 
 
@@ -102,7 +109,16 @@ def _row_sizes(rng: random.Random) -> tuple[int, ...]:
     return *rng.choice([(), (), (2,), (3,)]), rng.choice([1, 1, 2, 3, 5, 8, 9, 16, 30]), depth
 
 
-FAMILIES = {"images": (_image_sizes, images.WEIGHTS), "products": (_row_sizes, products.WEIGHTS)}
+def _tile_sizes(rng: random.Random) -> tuple[int, ...]:
+    rows = rng.choice([33, 40, 64, 100, 128, 136, 200, 264])
+    return *rng.choice([(), (), (2,)]), rows, rng.choice([32, 64, 72, 128, 200])
+
+
+FAMILIES = {
+    "images": (_image_sizes, images.WEIGHTS),
+    "products": (_row_sizes, products.WEIGHTS),
+    "tiles": (_tile_sizes, tiles.WEIGHTS),
+}
 """For each kind of program with moves of its own: how its sizes are drawn, and those moves."""
 
 

@@ -45,10 +45,11 @@ class TileOperand:
     """The lines for which this is false are zero."""
 
     @property
-    def strides(self) -> dict[Axis, Int | None]:
-        """Along every axis and lookup of its index but `inner`, with `outer` first."""
+    def strides(self) -> dict[Axis, Int]:
+        """Along every axis and lookup of its index but `inner`, with `outer` first; 0 if uneven."""
         others = sorted(axes_of(self.load.index) - {self.inner, self.outer}, key=str)
-        return {axis: coefficient(self.load.index, axis) for axis in (self.outer, *others)}
+        steps = {axis: coefficient(self.load.index, axis) for axis in (self.outer, *others)}
+        return {axis: 0 if step is None else step for axis, step in steps.items()}
 
     @property
     def offset(self) -> Int:
@@ -64,8 +65,8 @@ class TileOperand:
     @property
     def suits_copy_engine(self) -> bool:
         strides = self.strides.values()
-        is_regular = all(x is not None and not axes_of(x) and at_most(1, x) for x in strides)
-        is_aligned = all(_is_aligned(x or 0) for x in (*strides, self.offset))
+        is_regular = all(not axes_of(x) and at_most(1, x) for x in strides)
+        is_aligned = all(map(_is_aligned, (*strides, self.offset)))
         return is_regular and is_aligned and len(strides) < MOST_DIMS
 
 

@@ -131,7 +131,7 @@ class Stages:
             operand.load.buffer,
             operand.offset,
             tuple(axis.extent for axis in axes),
-            tuple(stride or 0 for stride in strides.values()),
+            tuple(strides.values()),
             (LINE, shared.rows // blocks, *[1] * (len(axes) - 2)),
         )
         index = tile.instance(0, 0, step * STEP, 1).traversal.index

@@ -1,0 +1,73 @@
+"""The moves on many rows of 16-bit floats: products whose sizes suit tiles of tensor cores."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+from fuzz.draft import Draft
+from fuzz.program import Kind
+
+COLUMNS = (48, 64, 80, 128, 144, 208, 272)
+
+
+def _rows(draft: Draft, x: str) -> str:
+    x = x if draft[x].ndim > 1 and min(draft[x].shape[-2:]) >= 32 else draft.pool[0]
+    if draft[x].dtype.is_floating_point and draft[x].dtype.itemsize == 2:
+        return x
+    return draft.add(f"{x}.to({draft.rng.choice([torch.bfloat16, torch.float16])})", Kind.ROUNDS)
+
+
+def _weight(draft: Draft, x: str, columns: int) -> str:
+    """`[columns, depth]`, mostly aligned, and lying either way."""
+    layout, depth = draft.rng.choice(["dense"] * 5 + [None]), f"{x}.shape[-1]"
+    if draft.rng.random() < 0.6:
+        return draft.argument(f"[{columns}, {depth}]", draft[x].dtype, layout=layout)
+    return draft.argument(f"[{depth}, {columns}]", draft[x].dtype, layout=layout) + ".t()"
+
+
+def linear(draft: Draft, x: str) -> str:
+    x, columns = _rows(draft, x), draft.rng.choice(COLUMNS)
+    bias = draft.argument(f"[{columns}]", draft[x].dtype) if draft.rng.random() < 0.4 else None
+    return draft.add(f"F.linear({x}, {_weight(draft, x, columns)}, {bias})", Kind.SUMS)
+
+
+def residual(draft: Draft, x: str) -> str:
+    x = linear(draft, x)
+    return draft.add(f"{x} + {draft.partner(x)}", Kind.ROUNDS)
+
+
+def gate(draft: Draft, x: str) -> str:
+    x, columns = _rows(draft, x), draft.rng.choice(COLUMNS)
+    weights = (_weight(draft, x, columns) for _ in range(2))
+    first, second = (draft.add(f"F.linear({x}, {w})", Kind.SUMS) for w in weights)
+    return draft.add(f"{first}.relu() * {second}", Kind.KINKS)
+
+
+def gate_halves(draft: Draft, x: str) -> str:
+    x = linear(draft, x)
+    return draft.add(f"{x}.chunk(2, -1)[0].relu() * {x}.chunk(2, -1)[1]", Kind.KINKS)
+
+
+def batched(draft: Draft, x: str) -> str:
+    x = _rows(draft, x)
+    shape = f"[*{x}.shape[:-2], {x}.shape[-1], {draft.rng.choice(COLUMNS)}]"
+    return draft.add(f"{x} @ {draft.argument(shape, draft[x].dtype)}", Kind.SUMS)
+
+
+def gathered(draft: Draft, x: str) -> str:
+    x = _rows(draft, x)
+    rows = draft.indices(f"[{draft.rng.choice([40, 150])}]", f"{x}.shape[-2]")
+    return residual(draft, draft.add(f"{x}.index_select(-2, {rows})"))
+
+
+WEIGHTS: dict[Callable[[Draft, str], str], float] = {
+    linear: 30,
+    residual: 20,
+    gate: 12,
+    gate_halves: 12,
+    batched: 10,
+    gathered: 10,
+}
+"""Beside the other moves, in the programs that start from many rows."""
