@@ -1,9 +1,13 @@
-"""FlexAttention under windows, ALiBi, documents and prefixes, beside Inductor.
+"""FlexAttention under windows, ALiBi, documents and prefixes, and a padding mask, beside Inductor.
 
 On a GPU a call is the forward and backward pass of [2, 16, 4096, 128] in bfloat16, and the window
 is 1,024. On a CPU, where PyTorch has no backward pass, it is the forward pass of [1, 8, 2048, 64]
 in float32, and the window is 128. Times are by the wall clock, with the host's part, or processor
-time if there is one thread. The peak is what one call allocates, its results included.
+time if there is one thread. Device times leave the host out. The peak is what one call allocates,
+its results included.
+The job `padded` is `scaled_dot_product_attention` of [4, 32, 2048, 64] under a bool mask that is
+causal and hides padding on the right. Its sequences fill from 70% to all of the length. Its speed
+is also given against eager PyTorch with the same mask.
 The last batch and head of each result are checked against attention with all of its scores.
 """
 
@@ -19,8 +23,9 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import create_block_mask, create_mask, flex_attention
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks import accuracy, timing
@@ -28,12 +33,25 @@ from benchmarks.options import DEFAULT_DTYPE, DTYPES, common_parser, positive, s
 from benchmarks.report import Column, Report, Row, describe_machine
 
 SHAPES = {"cuda": (2, 16, 4096, 128), "cpu": (1, 8, 2048, 64)}
+PADDED_SHAPES = {"cuda": (4, 32, 2048, 64), "cpu": (2, 8, 1024, 64)}
 WINDOWS = {"cuda": 1024, "cpu": 128}
 CAP = 50
+ROUNDS = 100
+SPEEDUPS = (
+    ("speedup", "inductor", "ms"),
+    ("device_speedup", "inductor", "device_ms"),
+    ("eager_speedup", "eager", "ms"),
+    ("eager_device_speedup", "eager", "device_ms"),
+)
 COLUMNS = (
     Column("inductor_ms", ("inductor", "ms"), ".2f", summarised=False),
     Column("fusewright_ms", ("fusewright", "ms"), ".2f", summarised=False),
     Column("speedup", ("speed vs", "inductor"), ".2f"),
+    Column("inductor_device_ms", ("inductor", "device ms"), ".2f", summarised=False),
+    Column("fusewright_device_ms", ("fusewright", "device ms"), ".2f", summarised=False),
+    Column("device_speedup", ("device vs", "inductor"), ".2f"),
+    Column("eager_speedup", ("speed vs", "eager"), ".2f", summarised=False),
+    Column("eager_device_speedup", ("device vs", "eager"), ".2f", summarised=False),
     Column("inductor_mib", ("inductor", "peak MiB"), summarised=False),
     Column("fusewright_mib", ("fusewright", "peak MiB"), summarised=False),
 )
@@ -50,6 +68,7 @@ def jobs(shape: Sequence[int], device: str) -> dict[str, tuple[Function | None, 
     starts.scatter_(1, torch.randint(length, (batch, 7), generator=torch.manual_seed(0)), 1)
     documents = starts.cumsum(1).to(device)
     prefixes = (torch.arange(1, batch + 1, device=device) * length) // (2 * batch + 1)
+    ends = (torch.linspace(1, 0.7, batch, device=device) * length).long()
 
     def in_window(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
         return (j <= i) & (i - j <= window)
@@ -60,6 +79,7 @@ def jobs(shape: Sequence[int], device: str) -> dict[str, tuple[Function | None, 
         "alibi": (lambda s, b, h, i, j: s + slopes[h] * (j - i), lambda b, h, i, j: j <= i),
         "document": (None, lambda b, h, i, j: (documents[b, i] == documents[b, j]) & (j <= i)),
         "prefix": (None, lambda b, h, i, j: (j < prefixes[b]) | (j <= i)),
+        "padded": (None, lambda b, h, i, j: (j < ends[b]) & (j <= i)),
     }
 
 
@@ -83,10 +103,16 @@ def dense(
     return torch.where(mask(*where), scores, -math.inf).softmax(1).to(q.dtype) @ v
 
 
-def seconds(call: timing.Call, device: str) -> float:
+def milliseconds(calls: dict[str, timing.Call], device: str) -> Row:
     if device == "cpu":
-        return timing.fastest_seconds(call)
-    return statistics.median(timing.elapsed_seconds(call, device) for _ in range(20))
+        return {f"{name}_ms": timing.fastest_seconds(call) * 1e3 for name, call in calls.items()}
+    # The sides take turns, because the host's speed drifts.
+    rounds = [[timing.elapsed_seconds(x, device) for x in calls.values()] for _ in range(ROUNDS)]
+    row: Row = {}
+    for (name, call), times in zip(calls.items(), zip(*rounds, strict=True), strict=True):
+        row[f"{name}_ms"] = statistics.median(times) * 1e3
+        row[f"{name}_device_ms"] = timing.device_seconds(call) * 1e3
+    return row
 
 
 def peak_bytes(call: timing.Call, device: str) -> int:
@@ -101,22 +127,42 @@ def peak_bytes(call: timing.Call, device: str) -> int:
     return max(itertools.accumulate(x.nbytes() for x in sorted(events, key=lambda x: x.start_ns())))
 
 
-def measure(name: str, options: argparse.Namespace) -> Row:
-    device, shape = options.device, options.shape or SHAPES[options.device]
+def with_mask_tensor(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    return F.scaled_dot_product_attention(q, k, v, mask)
+
+
+def attention_of(name: str, shape: Sequence[int], device: str) -> tuple[Function, dict[str, Any]]:
+    """The function to compile, and its keyword arguments."""
     score, mask = jobs(shape, device)[name]
-    blocks = create_block_mask(mask, shape[0], None, shape[2], shape[2], device)
+    sizes = shape[0], None, shape[2], shape[2]
+    if name == "padded":
+        return with_mask_tensor, {"mask": create_mask(mask, *sizes, device)}
+    blocks = create_block_mask(mask, *sizes, device)
+    return flex_attention, {"score_mod": score, "block_mask": blocks}
+
+
+def measure(name: str, options: argparse.Namespace) -> Row:
+    device = options.device
+    shape = options.shape or (PADDED_SHAPES if name == "padded" else SHAPES)[device]
+    score, mask = jobs(shape, device)[name]
+    attend, keywords = attention_of(name, shape, device)
     dtype = DTYPES[options.dtype or DEFAULT_DTYPE[device]]
     inputs = [torch.randn(shape, dtype=dtype, device=device) for _ in range(4)]
-    row: Row = {"name": name}
+    torch.compiler.reset()
+    sides: dict[str, Function] = {"eager": attend} if name == "padded" else {}
     for backend in ["fusewright"] if options.no_inductor else ["inductor", "fusewright"]:
-        torch.compiler.reset()
-        compiled: Any = torch.compile(flex_attention, backend=backend, dynamic=False)
-        call = partial(step, partial(compiled, score_mod=score, block_mask=blocks), *inputs)
-        results = [x[-1, -1].clone() for x in call()]
-        row[f"{backend}_ms"] = seconds(call, device) * 1e3
-        row[f"{backend}_mib"] = peak_bytes(call, device) / 2**20
-    if not options.no_inductor:
-        row["speedup"] = row["inductor_ms"] / row["fusewright_ms"]
+        sides[backend] = torch.compile(attend, backend=backend, dynamic=False)
+    calls: dict[str, timing.Call] = {
+        side: partial(step, partial(function, **keywords), *inputs)
+        for side, function in sides.items()
+    }
+    for call in calls.values():
+        results = [x[-1, -1].clone() for x in call()]  # Ours come last.
+    row: Row = {"name": name, **milliseconds(calls, device)}
+    row |= {f"{side}_mib": peak_bytes(call, device) / 2**20 for side, call in calls.items()}
+    for key, side, clock in SPEEDUPS:
+        if f"{side}_{clock}" in row:
+            row[key] = row[f"{side}_{clock}"] / row[f"fusewright_{clock}"]
     last = partial(step, partial(dense, score, mask, (shape[0] - 1, shape[1] - 1)))
     try:
         accuracy.check(last, [x[-1, -1] for x in inputs], results)

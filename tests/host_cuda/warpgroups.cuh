@@ -33,6 +33,7 @@ static void await_phase(i64* barrier, int parity) {
   if (thread_index() >= 128) wait_at(named_barriers(16 + thread_index() / 128), 128);
 }
 
+ROUTINE int increment(int* counter) { return (*counter)++; }
 ROUTINE void warp_barrier() { wait_at(machine.current->warp_barrier, 32); }
 ROUTINE void named_barrier(int name, int threads) { wait_at(named_barriers(name), threads); }
 ROUTINE void signal_barrier(int name, int threads) {
@@ -72,7 +73,7 @@ static void store_matrices(void* row, unsigned a, unsigned b, unsigned c, unsign
   for (int matrix = 0; matrix < 4; ++matrix) ((unsigned*)rows[8 * matrix + thread_index() % 32 / 4])[thread_index() % 4] = words[matrix];
 }
 
-ROUTINE u64 describe_matrix(const void* start, int panel_bytes) { return joined((char*)start - scratch, panel_bytes); }
+ROUTINE u64 describe_matrix(const void* base, int beyond, int panel_bytes) { return joined((char*)base + beyond - scratch, panel_bytes); }
 template <int width, bool is_bfloat16, bool transposes_left, bool transposes_right> struct ProductForm {};
 template <int width, bool is_bfloat16, bool transposes_left, bool transposes_right>
 static void multiply_tiles(ProductForm<width, is_bfloat16, transposes_left, transposes_right>, float* sums, u64 left, u64 right, int adds) {

@@ -67,7 +67,7 @@ def _backward(builder: Builder, node: fx.Node, import_graph: Importer) -> list[A
     learned = tuple(call.captured.index(call.score_captures[i]) for i in terms)
     joint = Graph(whole.inputs, whole.outputs[2:])
     op = FlexAttentionBackward(*call.fields(whole, examples[:3]), joint, learned)
-    operands = q, k, v, *_rows(q, v, *tensors[3:]), *call.operands()
+    operands = q, k, v, *_rows(q, v, *tensors[3:]), *call.operands(by_column=True)
     backward_graph(op, [x.type for x in operands])
     results = op.results(*operands)
     sums = dict(zip(terms, results[3:], strict=True))
@@ -96,6 +96,8 @@ class _Call:
         *parts, height, width, mask = fx.node.map_arg(block_mask, builder.value_of)
         self._block = None if height == width == NO_BLOCKS else (height, width)
         self._lists = [] if self._block is None else [x for x in parts[2:6] if x is not None]
+        is_whole = self._block is not None and all(x is not None for x in parts[2:10])
+        self._transposed = parts[6:10] if is_whole else []
         self.captured = list(dict.fromkeys([*score_captures, *mask_captures]))
         self.joined = _Joined(query.meta["val"], self.captured)
         self._results = (
@@ -120,9 +122,9 @@ class _Call:
         orders = tuple(memory_order(self._builder.sizes.shape(x.stride())) for x in examples)
         return score, mask, self._scale, self._block, orders
 
-    def operands(self) -> list[Value]:
+    def operands(self, *, by_column: bool = False) -> list[Value]:
         """The lists, with a batch and a head dim, and then the captured values."""
-        ranks = zip(self._lists, (3, 4, 3, 4), strict=False)
+        ranks = zip([*self._lists, *self._transposed * by_column], (3, 4) * 4, strict=False)
         lists = [ops.unsqueeze(x, range(rank - x.rank)) for x, rank in ranks]
         return [*lists, *(_captured(self._builder, x) for x in self.captured)]
 

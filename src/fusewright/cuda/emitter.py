@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
@@ -27,6 +28,7 @@ _SPELLINGS = {
     "index_floor_div": "floor_divide({0}, {1})",
     "where": "{0} ? {1} : {2}",
     "divide_by_shared": "divide_by_shared({0}, {1})",
+    "approximate_exp2": "approximate_exp2({0})",
 }
 
 _TEMPLATES = ("await", "grow_registers", "shrink_registers")
@@ -176,6 +178,10 @@ class _CudaEmitter:
                     f"for ({TYPES[counter.dtype]} {name} = 0; {name} < {end}; ++{name})"
                 ):
                     self._block(body)
+            case loops.Break():
+                self._line("break;")
+            case loops.Increment(result, address):
+                self._define(result, [f"increment(&{self._element(address, 0)})"])
             case loops.If(condition, then, otherwise):
                 with self._braces(f"if ({self._of(condition, 1)[0]})"):
                     self._block(then)
@@ -199,7 +205,10 @@ class _CudaEmitter:
 
     def _matrix(self, matrix: loops.SharedMatrix | Operand) -> str:
         if isinstance(matrix, loops.SharedMatrix):
-            return f"describe_matrix(&{self._element(matrix.start, 0)}, {matrix.panel_bytes or 16})"
+            # Neighbouring operands then share all but one addition.
+            base, beyond = replace(matrix.start, displacement=0), 2 * matrix.start.displacement
+            fields = f"&{self._element(base, 0)}, {beyond}, {matrix.panel_bytes or 16}"
+            return f"describe_matrix({fields})"
         return f"Words<4>{{{{{', '.join(self._words(matrix, 8))}}}}}"
 
     def _of(self, operand: Operand, count: int) -> list[str]:

@@ -31,6 +31,7 @@ ROUTINE void await_phase(i64* barrier, int parity) {
                ::"r"(scratch_address(barrier)), "r"(parity) : "memory");
 }
 
+ROUTINE int increment(int* counter) { return atomicAdd(counter, 1); }
 ROUTINE void warp_barrier() { __syncwarp(); }
 ROUTINE void named_barrier(int name, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
 ROUTINE void signal_barrier(int name, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
@@ -60,8 +61,8 @@ ROUTINE void store_matrices(void* row, unsigned a, unsigned b, unsigned c, unsig
 }
 
 // The fields are the start, the leading offset, the 1,024 bytes from 8 rows to the next 8, and the swizzle.
-ROUTINE u64 describe_matrix(const void* start, int panel_bytes) {
-  return joined((scratch_address(start) & 0x3ffff) >> 4 | panel_bytes >> 4 << 16, 64 | 1 << 30);
+ROUTINE u64 describe_matrix(const void* base, int beyond, int panel_bytes) {
+  return joined(((scratch_address(base) & 0x3ffff) >> 4) + (beyond >> 4) + (panel_bytes >> 4 << 16), 64 | 1 << 30);
 }
 // A kernel defines `multiply_tiles` for each form that it uses, since the instruction lists all its sums.
 template <int width, bool is_bfloat16, bool transposes_left, bool transposes_right> struct ProductForm {};

@@ -19,6 +19,7 @@ from fusewright.export.bundle import main_device
 from fusewright.ir.graph import HOST, Node, Source
 from fusewright.ir.symbolic import Symbol
 from fusewright.ops.binding import solve
+from fusewright.ops.tiled_attention import TiledAttention
 from fusewright.runtime.flex.loop import TileLoop
 from fusewright.runtime.instructions import LaunchKernel, Work
 from fusewright.runtime.naming import call_of, working_nodes
@@ -94,9 +95,10 @@ class Run:
 
     def _timed(self, report: StepReport, effort: Effort, number: int) -> StepReport:
         seconds, device = self.seconds[number], main_device(self.plan.graph)
-        # The rate of the network is not measured, and a loop's work depends on its block mask.
-        is_loop = isinstance(getattr(self.plan.steps[number], "op", None), TileLoop)
-        if report.kind == "collective" or is_loop:
+        # The rate of the network is not measured, and tiled attention's work depends on its mask.
+        step = self.plan.steps[number]
+        op = step.segment.nodes[0].op if isinstance(step, LaunchKernel) else step.op
+        if report.kind == "collective" or isinstance(op, TileLoop | TiledAttention):
             return replace(report, seconds=seconds)
         memory = effort.bytes / timing.copy_rate(device)
         is_counted = effort.flops and effort.dtype in timing.PRODUCT_DTYPES

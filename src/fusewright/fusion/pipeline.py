@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from fusewright.fusion.assembly import without_copies
+from fusewright.fusion.attention import attention_segment
 from fusewright.fusion.placement import LibraryNode, Placement, place
 from fusewright.fusion.products import fuse_products
 from fusewright.fusion.reuse import assign_aliases
@@ -18,6 +19,7 @@ from fusewright.ir.target import Targets
 from fusewright.kernel.canonical import canonical_kernel
 from fusewright.kernel.form import Kernel
 from fusewright.kernel.products import extent_of, has_products
+from fusewright.ops.tiled_attention import TiledAttention
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,11 @@ def fuse_graph(graph: Graph, targets: Targets) -> FusedGraph:
     aliases = assign_aliases(placement, work)
     steps: list[FusedKernel | LibraryNode] = []
     for item in work:
-        if isinstance(item, LibraryNode):
+        if isinstance(item, LibraryNode) and isinstance(item.node.op, TiledAttention):
+            item = attention_segment(item.node, placement, targets(item.operands[0].device))
+            kernel, buffers = canonical_kernel(item.parts, aliases)
+            steps.append(FusedKernel(kernel, tuple(buffers), item))
+        elif isinstance(item, LibraryNode):
             steps.append(item)
         elif parts := [kept for x in item.parts if (kept := without_copies(x, aliases)).stores]:
             kernel, buffers = canonical_kernel(parts, aliases)

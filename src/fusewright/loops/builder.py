@@ -115,6 +115,11 @@ class InstructionBuilder:
         block.instructions.append(loops.Read(result, address))
         return result
 
+    def increment(self, address: Address) -> Operand:
+        result = self._register(address.buffer.dtype, 1, self._open[-1])
+        self.append(loops.Increment(result, address))
+        return result
+
     def check(self, value: Operand, failed: Operand, fault: Fault) -> Operand:
         block = self._outermost_block((value, failed))
         result = self._register(value.dtype, value.lanes, block)

@@ -130,6 +130,14 @@ class Write:
 
 
 @dataclass(frozen=True)
+class Increment:
+    """Adds 1 to an int32 that other blocks add to as well, and gives what it was before."""
+
+    result: Register
+    address: Address
+
+
+@dataclass(frozen=True)
 class Transposed:
     """Reads or writes that together cover a tile, so that whole rows of it can move at once.
 
@@ -276,6 +284,11 @@ class For:
 
 
 @dataclass(frozen=True)
+class Break:
+    """Leaves the innermost `For`."""
+
+
+@dataclass(frozen=True)
 class If:
     condition: Operand
     then: Block
@@ -288,6 +301,7 @@ Instruction: TypeAlias = (
     | Shuffle
     | Read
     | Write
+    | Increment
     | Transposed
     | Copy
     | MatrixProduct
@@ -299,6 +313,7 @@ Instruction: TypeAlias = (
     | Fetch
     | Intrinsic
     | For
+    | Break
     | If
 )
 
@@ -367,7 +382,8 @@ class LoopFunction:
 
     @property
     def written(self) -> set[Buffer]:
-        return {i.address.buffer for i in instructions(self.body) if isinstance(i, Write)}
+        writes = (x for x in instructions(self.body) if isinstance(x, Write | Increment))
+        return {x.address.buffer for x in writes}
 
 
 def replace_instructions(block: Block, rule: Callable[[Block], list[Instruction]]) -> None:

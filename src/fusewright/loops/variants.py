@@ -12,8 +12,11 @@ import torch
 from fusewright.errors import ScheduleError
 from fusewright.ir.scalar import Buffer
 from fusewright.ir.symbolic import Int, total
+from fusewright.kernel.attention import is_attention
 from fusewright.kernel.form import Kernel, Part
 from fusewright.kernel.sizes import SizeClass
+from fusewright.loops.attention.launches import prepare_attention
+from fusewright.loops.attention.schedule import AttentionSchedule
 from fusewright.loops.builder import InstructionBuilder
 from fusewright.loops.effort import effort_of_block
 from fusewright.loops.form import (
@@ -50,7 +53,7 @@ class Section:
 class Launch:
     config: LaunchConfig
     source: str
-    schedules: tuple[Schedule, ...]
+    schedules: tuple[Schedule | AttentionSchedule, ...]
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,8 @@ def build_variant(
 
     So a variant that turns out not to fit is scheduled again, with less to stage in.
     """
+    if any(map(is_attention, kernel.parts)):
+        return _attention_variant(kernel, sizes, generator, label)
     limit = generator.target.scratch_bytes
     for budget in (limit, limit / 2, 0):
         variant = _within_budget(kernel, sizes, generator, budget, label)
@@ -79,6 +84,17 @@ def build_variant(
         f"The schedule needs {needed} bytes of shared memory for a block, "
         "which is more than the device has"
     )
+
+
+def _attention_variant(
+    kernel: Kernel, sizes: SizeClass, generator: Generator, label: Label
+) -> Variant:
+    prepared = prepare_attention(kernel, sizes)
+    before = build_variant(prepared.preparation, sizes, generator, label)
+    workspaces = (*prepared.workspaces, *before.workspaces)
+    functions = prepared.functions((*kernel.buffers, *workspaces), sizes, generator.target, label)
+    launches = (Launch(x.config, generator.emit(x), (schedule,)) for x, schedule in functions)
+    return Variant(sizes, (*before.launches, *launches), workspaces)
 
 
 def _within_budget(

@@ -43,7 +43,7 @@ class _Flex(LibraryCall):
     """The queries and keys in a block, if there is a block mask.
 
     Its lists are the number of partial blocks in each row of blocks and their positions, and
-    then perhaps the same for full blocks.
+    then perhaps the same for full blocks. A backward pass may have all four for columns too.
     """
     orders: tuple[tuple[int, ...], ...]
     """For each of the first results, its dims from the outermost in memory."""
@@ -169,12 +169,18 @@ class FlexAttentionBackward(_Flex):
         sums = (mapped.add_to(*pair, is_seen) for pair in zip(totals, terms, strict=True))
         return of_products * self.scale, *sums
 
-    def reference(self, *operands: Any) -> tuple[Tensor, ...]:
+    def dense_gradients(self, *operands: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """All scores, their gradients after the score function, which are seen, and the weights."""
         (q, k, v, grad, lse, delta), lists, captured = self.grouped(operands)
         scores, changed, is_seen = self.dense_scores(q, k, lists, captured)
         lse = lse[..., None].to(scores.dtype) * LN2
         weights = torch.where(lse == -math.inf, 0, (changed - lse).exp())
         of_changed = weights * (_wide(grad) @ _for_each_head(_wide(v), q).mT - delta[..., None])
+        return scores, of_changed, is_seen, weights
+
+    def reference(self, *operands: Any) -> tuple[Tensor, ...]:
+        (q, k, _, grad, *_), _, captured = self.grouped(operands)
+        scores, of_changed, is_seen, weights = self.dense_gradients(*operands)
         scalars, shared = self.dense_scalars(scores), self.captured_inputs()
         seen = ops.tensor_input("is_seen", scores.shape, torch.bool, q.device)
         zeros = [ops.full(shared[i].shape, 0, torch.float64, q.device) for i in self.learned]

@@ -48,21 +48,21 @@ class Vmap:
 
         The gradient of a lookup is a table of zeros with one term in it. Only that term is added.
         """
-        match value.node:
-            case Node(ops.Materialize() | ops.Cast(), [x]) if value.rank:
-                return self.add_to(total, x, where)
-            case Node(ops.Elementwise(ew.add), [left, right]) if value.rank:
-                return self.add_to(self.add_to(total, left, where), right, where)
-        term, indices = _looked_up(value)
-        terms = ops.cast(self[term], total.dtype)
-        terms = ops.where(ops.reshape(where, (*where.shape, *[1] * term.rank)), terms, 0)
+        for term, indices in terms_of(value):
+            terms = ops.cast(self[term], total.dtype)
+            terms = ops.where(ops.reshape(where, (*where.shape, *[1] * term.rank)), terms, 0)
+            total = self.add_terms(total, terms, indices)
+        return total
+
+    def add_terms(self, total: Value, terms: Value, indices: Sequence[Value]) -> Value:
+        """`total` with each element's term added at `indices`, which are values of the graph."""
         places, leading = self._aligned(indices)
         # Terms that go to one place are summed first, which is faster and more accurate.
         same = [dim for dim in range(self._rank) if leading[dim] == 1]
         sums = ops.reduce("sum", terms, same)
         if not indices:
             return total + sums
-        sums = ops.reshape(sums, (*leading, *term.shape))
+        sums = ops.reshape(sums, (*leading, *terms.shape[self._rank :]))
         return ops.scatter(total, sums, places, range(len(places)), wrap=True, mode="add")
 
     def _copy_of(self, value: Value) -> Value:
@@ -126,6 +126,16 @@ class Vmap:
         shapes = [copies[x].shape[: self._rank] for x in values if x in self._varying]
         leading = ops.broadcast_shape("vmap", [(1,) * self._rank, *shapes])
         return [ops.expand(copies[x], (*leading, *x.shape)) for x in values], leading
+
+
+def terms_of(value: Value) -> list[tuple[Value, list[Value]]]:
+    """The terms whose sum is `value`, each with its indices in the leading dims."""
+    match value.node:
+        case Node(ops.Materialize() | ops.Cast(), [x]) if value.rank:
+            return terms_of(x)
+        case Node(ops.Elementwise(ew.add), [left, right]) if value.rank:
+            return terms_of(left) + terms_of(right)
+    return [_looked_up(value)]
 
 
 def _looked_up(value: Value) -> tuple[Value, list[Value]]:

@@ -18,6 +18,7 @@ from fusewright.passes.limits import check_limits
 from fusewright.passes.products import pad_products
 from fusewright.passes.simplify import simplify
 from fusewright.passes.softmax import declare_softmaxes
+from fusewright.passes.tiled_attention import generate_attention
 
 Pass = Callable[[Graph], Graph]
 
@@ -25,8 +26,9 @@ Pass = Callable[[Graph], Graph]
 def passes_for(targets: Targets) -> dict[str, Pass]:
     return {
         "check_limits": check_limits,
-        # Attention is still one op here, and becomes a call of PyTorch's in the next pass.
+        # Attention is still one op here, and what these two leave becomes a call of PyTorch's.
         "generate_few_rows": partial(generate_few_rows, targets=targets),
+        "generate_attention": partial(generate_attention, targets=targets),
         "expand_composites": expand_composites,
         # Some convolutions become products, which may then be padded.
         "choose_layouts": partial(choose_layouts, targets=targets),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -50,8 +50,7 @@ def specialize(part: Part, sizes: SizeClass, vector_bytes: int) -> Part:
 def index_dtype(
     nests: Sequence[LoopNest], workspaces: Sequence[Buffer], sizes: SizeClass
 ) -> torch.dtype:
-    parts = [nest.part for nest in nests]
-    integers = {value for part in parts for node in part.nodes for value in integers_in(node)}
+    integers: set[Int] = set()
     for nest in nests:
         # A ragged axis has loops of its own. Any others may have been merged into one.
         apart = {ragged.axis for ragged, _ in nest.stopped.values()}
@@ -60,6 +59,13 @@ def index_dtype(
         integers.add(product(axis.extent for axis in nest.part.axes if axis not in apart))
         integers.update(axis.extent for axis in apart)
     integers |= {workspace.size for workspace in workspaces}
+    return narrowest_index([nest.part for nest in nests], integers, sizes)
+
+
+def narrowest_index(parts: Sequence[Part], others: Iterable[Int], sizes: SizeClass) -> torch.dtype:
+    """A dtype that holds all the indices of `parts`, and these other integers."""
+    integers = {value for part in parts for node in part.nodes for value in integers_in(node)}
+    integers.update(others)
     integers |= {atom.left for value in integers for atom in compounds(value)}
     magnitudes = sorted({_magnitude(value) for value in integers}, key=str)
     fits = all(sizes.at_most(magnitude, NARROW_LIMIT) for magnitude in magnitudes)
