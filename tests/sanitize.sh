@@ -11,7 +11,7 @@ check() {
     compute-sanitizer --tool "$1" --error-exitcode 1 --report-api-errors no \
         --kernel-name kns=fusewright \
         "${PYTHON:-python}" -m pytest -q -m gpu -p no:cacheprovider -n "${JOBS:-4}" \
-        "${@:2}" tests/core/test_products.py
+        "${@:2}" -k "not random_sizes" tests/core/test_{products,tiled_products,tiled_experts}.py
 }
 
 check memcheck &

@@ -12,7 +12,7 @@ def gradients_of_a_projection(grad, x, weight):
 
 
 CASES = {
-    "result": (F.linear, [(24, 16), (13, 16), (13,)]),
+    "result": (lambda x, weight, bias: F.linear(x, weight.t(), bias), [(24, 16), (16, 13), (13,)]),
     "contracted": (torch.matmul, [(3, 5, 13), (3, 13, 16)]),
     "transposed": (gradients_of_a_projection, [(5, 13), (5, 16), (13, 16)]),
 }

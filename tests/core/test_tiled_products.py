@@ -6,37 +6,18 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from core.targets import GPU, Target
+from core.targets import Target
+from core.tiling import BF16, check_training, library_taking, matrix, tiled
 
-from fusewright.kernel.tile_costs import TileProblem, TileShape
-from fusewright.kernel.tiled_products import has_tiles
-
-BF16 = torch.bfloat16
-SMALL_GPU = pytest.param("gpu-small", marks=pytest.mark.gpu)
-
-
-@pytest.fixture(params=["host-sm90", GPU, SMALL_GPU])
-def hopper(request):
-    """A target on which the library seems slow, so that all products that can be tiled are."""
-    if request.param != "host-sm90" and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("tiles need sm_90")
-    with mock.patch.object(TileProblem, "library_cycles", lambda *_: 1e12):
-        yield Target(request.param)
+import fusewright
+from fusewright import ops
+from fusewright.ir import scalar
+from fusewright.kernel.tile_costs import MEMORY_RATE, TileProblem, TileShape
+from fusewright.schedule.builder import apply_text
 
 
 def with_shape(shape):
     return mock.patch.object(TileProblem, "best", lambda *_: shape)
-
-
-def tiled(target, plan=-1):
-    """For each step, whether it is a tiled product."""
-    steps = target.plans[plan].steps
-    return [hasattr(x, "runner") and has_tiles(x.runner.kernel.parts[0]) for x in steps]
-
-
-def matrix(target, *shape, transposed=False, dtype=BF16):
-    x = target.randn(*shape, dtype=dtype) * shape[-1] ** -0.25
-    return x.mT.contiguous().mT if transposed else x
 
 
 @pytest.mark.parametrize(
@@ -45,6 +26,8 @@ def matrix(target, *shape, transposed=False, dtype=BF16):
         (TileShape(128, 256, False, cluster_rows=2), (False, True)),
         (TileShape(128, 128, True, cluster_columns=2), (True, False)),
         (TileShape(128, 192, True), (False, False)),
+        (TileShape(128, 128, True, consumers=3), (False, True)),
+        (TileShape(192, 192, False, consumers=3, cluster_columns=2), (True, False)),
         (TileShape(256, 128, False, cluster_rows=2, splits=2), (True, True)),
     ],
 )
@@ -97,29 +80,18 @@ def test_a_norm_leaves_its_residual_to_the_product(hopper):
     assert len(hopper.runners[1].kernel.buffers) == 2
 
 
+def test_rows_of_odd_length(hopper):
+    def block(x, weight, bias, residual):
+        return F.linear(x, weight, bias) + residual
+
+    hopper.check(block, *(matrix(hopper, *x) for x in ((133, 64), (157, 64), (157,), (133, 157))))
+    assert tiled(hopper) == [True]
+
+
 def test_batches_with_a_shared_operand(hopper):
     a, b = matrix(hopper, 3, 70, 40), matrix(hopper, 40, 72).expand(3, 40, 72)
     hopper.check(lambda a, b, c: torch.bmm(a, b) * c, a, b, matrix(hopper, 3, 1, 72))
     assert tiled(hopper) == [True]
-
-
-def with_gradients(function, count):
-    def step(*inputs):
-        *inputs, weights = inputs
-        leaves = [x.detach().requires_grad_() for x in inputs[:count]]
-        result = function(*leaves, *inputs[count:])
-        return result, *torch.autograd.grad(result, leaves, weights)
-
-    return step
-
-
-def check_training(target, function, count, *inputs):
-    """The last input is the gradient of the result."""
-    torch._dynamo.reset()
-    with target.recording():
-        compiled = torch.compile(function, backend="fusewright", dynamic=False, fullgraph=True)
-        actual = with_gradients(compiled, count)(*inputs)
-    target.check_result(with_gradients(function, count), inputs, actual)
 
 
 def test_an_activation_and_its_gradient_are_epilogues(hopper):
@@ -139,7 +111,7 @@ def test_dropout_draws_as_it_does_without_tiles(hopper):
 
     inputs, results = (matrix(hopper, 130, 64), matrix(hopper, 72, 64)), []
     for cycles in (1e12, -1e12):
-        with mock.patch.object(TileProblem, "library_cycles", lambda *_, cycles=cycles: cycles):
+        with library_taking(cycles):
             torch.manual_seed(1)
             results.append(hopper.compile(block)(*inputs))
         assert any(tiled(hopper)) == (cycles > 0)
@@ -173,59 +145,48 @@ def test_an_argument_is_updated_in_place(hopper):
 @pytest.mark.parametrize("name", ["host-sm80", "host-sm90"])
 def test_other_gpus_and_unfit_operands_keep_the_library(name):
     target, depth = Target(name), 64 if name == "host-sm80" else 68
-    with mock.patch.object(TileProblem, "library_cycles", lambda *_: 1e12):
+    with library_taking(1e12):
         target.check(gated, *(matrix(target, 136, depth) for _ in "xgu"))
     assert tiled(target) == [False] * 3
 
 
-def grouped(x, weights, ends):
-    """The float64 reference has no grouped kernel."""
-    if x.dtype is BF16:
-        return F.grouped_mm(x, weights.mT, offs=ends)
-    groups = torch.bucketize(torch.arange(len(x), device=x.device), ends, right=True)
-    return sum((groups == n)[:, None] * (x @ weight.T) for n, weight in enumerate(weights))
+def test_the_model_fuses_an_activation_and_leaves_a_deep_plain_product():
+    wide = TileProblem(1, 25216, 3072, 768, instructions=15)
+    separate = 4 * 25216 * 3072 / (MEMORY_RATE * 132)
+    assert wide.tile_cycles(132) < wide.library_cycles(132) + separate
+    for plain in (TileProblem(1, 768, 768, 25216), TileProblem(1, 64, 64, 4096)):
+        assert plain.tile_cycles(132) > plain.library_cycles(132)
 
 
-def experts(x, up, down, tokens, ends):
-    gate, other = grouped(x[tokens], up, ends).chunk(2, -1)
-    return grouped(F.silu(gate) * other, down, ends)
+def activated(x, weight):
+    return F.gelu(F.linear(x, weight))
 
 
-@pytest.mark.parametrize("ends", [(0, 131, 131, 200, 300), (0, 0, 300, 300, 300)])
-def test_experts_gather_their_tokens(hopper, ends):
-    shapes = (90, 72), (5, 128, 72), (5, 72, 64)
-    tokens = torch.randint(90, (300,), device=hopper.device)
-    ends = torch.tensor(ends, dtype=torch.int32, device=hopper.device)
-    inputs = *(matrix(hopper, *shape) for shape in shapes), tokens, ends
-    hopper.check(experts, *inputs)
-    assert tiled(hopper) == [True, True]
-    check_training(hopper, experts, 3, *inputs, matrix(hopper, 300, 72))
-    assert tiled(hopper, -2) == [True, True] and sum(tiled(hopper)) == 4
+def test_explain_bisect_and_saved_programs(everywhere, tmp_path, monkeypatch):
+    inputs = matrix(everywhere, 130, 64), matrix(everywhere, 72, 64)
+    program = fusewright.trace(activated, *inputs)
+    program.save(tmp_path / "program.safetensors")
+    loaded = fusewright.load(tmp_path / "program.safetensors")
+    assert torch.equal(loaded(*inputs), program(*inputs))
+    report = fusewright.explain(program, *inputs)
+    (kernel,) = report.kernels
+    assert not report.library_calls and "linear" in kernel.ops and "pipeline(" in kernel.schedule
+    assert fusewright.bisect(program, *inputs) is None
+    right = ops.Contraction.lower_in_tiles
+    monkeypatch.setattr(ops.Contraction, "lower_in_tiles", lambda *x: doubled(right(*x)))
+    found = fusewright.bisect(fusewright.trace(activated, *inputs), *inputs)
+    assert (found.stage, found.op) == ("kernel", "linear")
 
 
-def test_an_infinity_stays_in_its_group_and_the_last_rows_get_their_epilogue(hopper):
-    def gradients(x, grad, weights, ends):
-        is_used = torch.arange(len(x), device=x.device)[:, None] < ends[-1]
-        rows = torch.where(is_used, F.grouped_mm(grad, weights, offs=ends), 7)
-        return rows, F.grouped_mm(grad.T, x, offs=ends)
-
-    x, grad, weights = matrix(hopper, 200, 64), matrix(hopper, 200, 64), matrix(hopper, 2, 64, 64)
-    ends = torch.tensor([70, 150], dtype=torch.int32, device=hopper.device)
-    x[70] = grad[150] = torch.inf
-    rows, products = hopper.compile(gradients)(x, grad, weights, ends)
-    assert all(tiled(hopper)) and (rows[150:] == 7).all() and rows.isfinite().all()
-    torch.testing.assert_close(products[0], grad[:70].T @ x[:70], atol=0.02, rtol=0.02)
+def doubled(rounded):
+    return scalar.cast(rounded.operands[0] * 2, rounded.dtype)
 
 
-@pytest.mark.parametrize("ends", [(80, 40), (-1, 40), (40, 129)])
-def test_ends_that_do_not_rise_within_the_rows_are_refused(ends):
-    target = Target("host-sm90")
-    x, weights = matrix(target, 128, 64), matrix(target, 2, 64, 64)
-    with (
-        mock.patch.object(TileProblem, "library_cycles", lambda *_: 1e12),
-        pytest.raises(IndexError),
-    ):
-        target.compile(grouped)(x, weights, torch.tensor(ends, dtype=torch.int32))
+def test_a_printed_schedule_gives_the_same_tiles(hopper):
+    hopper.check(activated, matrix(hopper, 130, 64), matrix(hopper, 72, 64))
+    ((schedule,),) = (x.schedules for x in hopper.runners[0].variants[-1].variant.launches)
+    again = apply_text(str(schedule), schedule.part, schedule.nests[0].sizes)
+    assert again == schedule and again.nests[0].pipeline is not None
 
 
 EPILOGUES = [
@@ -254,7 +215,8 @@ def test_random_sizes_layouts_and_epilogues(hopper, seed):
     transposes, batch = [draw.random() < 0.5 for _ in "ab"], draw.choice([(), (), (2,), (3,)])
     m += 0 if transposes[0] else draw.randrange(8)
     k += draw.randrange(8) if transposes == [True, False] else 0
-    n, dtype = n + n % 16, draw.choice([BF16, torch.float16])
+    n += n % 16 + (2 * draw.randrange(4) if transposes[1] else 0)
+    dtype = draw.choice([BF16, torch.float16])
     a = matrix(hopper, *batch, m, k, transposed=transposes[0], dtype=dtype)
     b = matrix(hopper, *batch, k, n, transposed=transposes[1], dtype=dtype)
     others = [matrix(hopper, *shape, dtype=dtype) for shape in ((m, 1), (n,), (*batch, m, n))]

@@ -11,10 +11,10 @@ from fusewright.fusion.products import unrolled
 from fusewright.fusion.unify import solved
 from fusewright.ir import scalar
 from fusewright.ir.scalar import TRUE, Buffer, Load, Reduce, Scalar, Scan
-from fusewright.ir.symbolic import Axis, Int, Symbol, coefficient, known_divisor, substitute
+from fusewright.ir.symbolic import Axis, Int, Symbol, known_divisor
 from fusewright.kernel.form import Part, Store
 from fusewright.kernel.products import extent_of
-from fusewright.kernel.tiled_products import ALIGNMENT, TiledProduct
+from fusewright.kernel.tiled_products import TiledProduct
 
 
 def divisions(readers: Sequence[Part]) -> Iterator[tuple[Sequence[Part], Sequence[Part]]]:
@@ -102,21 +102,6 @@ def is_elementwise(product: TiledProduct) -> bool:
     is_flat = all(x.operands[0] not in late for x in totals)
     is_simple = not (totals and (product.batch or product.groups))
     return all(fits) and is_flat and is_simple and not any(x.combiner for x in part.stores)
-
-
-def runs_along_columns(product: TiledProduct) -> bool:
-    """Whether all that the epilogue reads and writes for each result moves in aligned vectors."""
-    if known_divisor(product.column.extent) % ALIGNMENT:
-        return False
-    lane = Axis("lane", ALIGNMENT)
-    column = Axis("vector", product.column.extent // ALIGNMENT) * ALIGNMENT + lane
-    for access in (x for x in product.epilogue if isinstance(x, Load | Store)):
-        index = substitute(access.index, {product.column: column})
-        is_vector = coefficient(index, lane) == 1 and known_divisor(index - lane) % ALIGNMENT == 0
-        is_steered = any(product.column in x.axes for x in access.lookups)
-        if {product.row, product.column} <= access.axes and (is_steered or not is_vector):
-            return False
-    return True
 
 
 def with_gather(product: Part, gather: Store) -> Part | None:

@@ -205,7 +205,7 @@ def _can_be_tiled(part: Part) -> bool:
         product is not None
         and len(product.epilogue) <= MAX_EPILOGUE_SCALARS
         and epilogues.is_elementwise(product)
-        and epilogues.runs_along_columns(product)
+        and product.lanes > 0
     )
 
 

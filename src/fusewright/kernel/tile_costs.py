@@ -20,7 +20,7 @@ MULTIPLY_RATE = 2048
 """Multiply-adds in a cycle of one multiprocessor."""
 MEMORY_RATE = 20
 CACHE_RATE = 58
-MERGE_RATE = 20
+MERGE_RATE = 15
 """Bytes in a cycle for one multiprocessor: from memory, from L2, and as partial sums."""
 
 # The figures below are fitted to `python -m benchmarks.tiles --shapes`.
@@ -28,38 +28,40 @@ LAUNCH = 3000
 FIRST_STAGE = 500
 CLUSTER_START = 1700
 TILE_OVERHEAD = 200
-INSTRUCTION = 0.75
+INSTRUCTION = 0.7
 BYTE = 4.0
 """What an epilogue takes for each of these, for 128 results."""
 LONE_WARP = 1.1
 """A consumer that has a tile to itself cannot issue in every cycle, and takes this much longer."""
-HIDDEN_SHARE = 0.4
+HIDDEN_SHARE = 0.45
 """Of an epilogue that runs under products, since both draw on the same power and scratch."""
-MEMORY_SHARE = 0.14
+MEMORY_SHARE = 0.12
 """The same for the time that memory is busy."""
-IDLE_GAIN = 0.27
+IDLE_GAIN = 0.3
 """The share of a wave's idle blocks that the others make up for, by running faster."""
-UNSHARED = 0.005
+UNSHARED = 0.004
 """What a step loses when no cluster shares its copies."""
-GATHER_LINE = 5.0
-SPLIT_BYTES = 4
+GATHER_LINE = 4.9
+SPLIT_BYTES = 1
 COLUMN_SUM_INSTRUCTIONS = 3
 LIBRARY_DEPTH = 150
 """The library's epilogue, which nothing hides, takes as long as this much more depth."""
 LIBRARY_GROUP_ROWS = 170
 """The same for the ragged end of a group, in rows or in depth."""
-MARGIN = 1.02
-"""Tiles must win by this much, which is about the error of the model."""
+UNALIGNED_EPILOGUE = 3
+UNALIGNED_LIBRARY = 2
+"""How much longer each takes if results go one at a time."""
 
 
 @dataclass(frozen=True)
 class TileShape:
-    """Two consumers share each tile, or take whole tiles in turns."""
+    """The consumers share each tile, or take whole tiles in turns."""
 
     height: int
     width: int
     """Of all sums together."""
     in_turns: bool
+    consumers: int = 2
     cluster_rows: int = 1
     cluster_columns: int = 1
     """The tiles of a cluster, whose blocks each copy a share of what they have in common."""
@@ -73,16 +75,18 @@ class TileShape:
 
 SHAPES = {
     TileShape(128, 256, False): 1.0,
-    TileShape(256, 128, False): 1.01,
+    TileShape(256, 128, False): 1.005,
     TileShape(128, 192, True): 1.02,
-    TileShape(128, 128, True): 1.065,
-    TileShape(128, 192, False): 1.04,
-    TileShape(128, 128, False): 1.1,
+    TileShape(128, 128, True): 1.07,
+    TileShape(128, 192, False): 1.035,
+    TileShape(128, 128, False): 1.085,
     TileShape(64, 256, True): 1.12,
-    TileShape(128, 64, True): 1.32,
-    TileShape(64, 192, True): 1.2,
+    TileShape(128, 64, True): 1.3,
+    TileShape(128, 128, True, 3): 1.085,
+    TileShape(192, 192, False, 3): 1.02,
+    TileShape(192, 128, False, 3): 1.06,
+    TileShape(64, 192, True): 1.16,
     TileShape(64, 128, True): 1.3,
-    TileShape(256, 192, False): 1.03,
 }
 """How much longer than its multiplications a step takes. Small tiles read scratch more often."""
 
@@ -104,6 +108,8 @@ class TileProblem:
     result_bytes: int = 2
     """What the epilogue reads and writes for each result."""
     sums_columns: bool = False
+    is_aligned: bool = True
+    """Whether the rows of results start on 16 bytes."""
 
     @staticmethod
     def of(product: TiledProduct, known: Callable[[Int], int]) -> TileProblem:
@@ -124,6 +130,7 @@ class TileProblem:
             sum(map(_instructions, large)) + COLUMN_SUM_INSTRUCTIONS * len(product.column_sums),
             sum(x.dtype.itemsize for x in moved),
             bool(product.column_sums),
+            product.lanes > 1,
         )
 
     @property
@@ -135,10 +142,13 @@ class TileProblem:
             self.is_grouped or any(self.gathers) or self.sums_columns
         )
         for shape in SHAPES:
-            # 192 sums a thread leave few registers for anything else.
-            is_tight = shape.height * shape.width > 128 * (128 if shape.in_turns else 256)
-            is_light = is_plain and self.result_bytes <= 4 and self.instructions <= 12
-            if shape.width % (64 * self.sums) or (is_tight and not is_light):
+            # Registers that hold sums, or that a gather takes, are not there for the epilogue.
+            is_tight = shape.in_turns and shape.height * shape.width > 128 * 128
+            is_light = (
+                is_plain and self.is_aligned and self.result_bytes <= 4 and self.instructions <= 12
+            )
+            is_crowded = shape.consumers > 2 and (self.is_depth_ragged or any(self.gathers))
+            if shape.width % (64 * self.sums) or (is_tight and not is_light) or is_crowded:
                 continue
             yield shape
             if not self.row_groups and not self.gathers[1]:
@@ -162,7 +172,7 @@ class TileProblem:
             area
             * STEP
             / MULTIPLY_RATE
-            * SHAPES[TileShape(shape.height, shape.width, shape.in_turns)]
+            * SHAPES[TileShape(shape.height, shape.width, shape.in_turns, shape.consumers)]
         )
         step *= 1 + UNSHARED * (shape.cluster == 1)
         copied = shape.height / shape.cluster_columns + shape.width / shape.cluster_rows
@@ -170,17 +180,20 @@ class TileProblem:
         lines = shape.height * self.gathers[0] + shape.width * self.gathers[1]
         loop = ceil(self.depth, STEP * shape.splits) * max(step, GATHER_LINE * lines)
         work = (INSTRUCTION * self.instructions + BYTE * self.result_bytes) / self.sums
+        work *= 1 if self.is_aligned else UNALIGNED_EPILOGUE
         epilogue = TILE_OVERHEAD + area / 128 * (BYTE * SPLIT_BYTES if is_split else work)
         waves = ceil(self.tiles(shape), blocks)
         waves_at_full_load = waves - IDLE_GAIN * (waves - self.tiles(shape) / blocks)
         if shape.in_turns:
-            tile = max(loop + HIDDEN_SHARE * epilogue, (loop + LONE_WARP * epilogue) / 2)
+            tile = max(
+                loop + HIDDEN_SHARE * epilogue, (loop + LONE_WARP * epilogue) / shape.consumers
+            )
             busy = waves_at_full_load * tile + (LONE_WARP - HIDDEN_SHARE) * epilogue
         else:
             busy = waves_at_full_load * (loop + epilogue)
-        results = self.batches * self.rows * self.columns
-        merging = results * (4 * shape.splits + self.result_bytes) / (MERGE_RATE * blocks)
-        later = LAUNCH + merging if is_split else 2 * LAUNCH * self.sums_columns
+        partial_bytes = 4 * shape.splits + self.result_bytes if is_split else self.sums_columns / 2
+        merging = self.batches * self.rows * self.columns * partial_bytes / (MERGE_RATE * blocks)
+        later = LAUNCH + merging if partial_bytes else 0
         start = LAUNCH + FIRST_STAGE + CLUSTER_START * (shape.cluster > 1)
         memory = self._memory_cycles(self.result_bytes, blocks)
         return start + max(busy + MEMORY_SHARE * memory, memory) + later
@@ -198,7 +211,7 @@ class TileProblem:
         return min(self.shapes(), key=lambda shape: self.cycles(shape, blocks))
 
     def tile_cycles(self, blocks: int) -> float:
-        return MARGIN * self.cycles(self.best(blocks), blocks)
+        return self.cycles(self.best(blocks), blocks)
 
     def library_cycles(self, blocks: int) -> float:
         """For the products alone. The library has so many shapes that its waves are full."""
@@ -206,6 +219,7 @@ class TileProblem:
         depth = self.depth + LIBRARY_DEPTH + self.is_depth_ragged * LIBRARY_GROUP_ROWS / 2
         work = self.batches * rows * self.columns * self.sums * depth / (MULTIPLY_RATE * blocks)
         launches = self.sums * (1 + self.is_grouped) * (LAUNCH + FIRST_STAGE + CLUSTER_START)
+        work *= 1 if self.is_aligned else UNALIGNED_LIBRARY
         return launches + max(work, self._memory_cycles(2 * self.sums, blocks))
 
 

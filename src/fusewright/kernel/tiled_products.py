@@ -21,7 +21,7 @@ from fusewright.ir.symbolic import (
     product,
     substitute,
 )
-from fusewright.kernel.form import Part
+from fusewright.kernel.form import Part, Store, stride
 from fusewright.ops.combiners import GROUP, SUM, TILED_DOT
 
 ALIGNMENT = 8
@@ -159,6 +159,20 @@ class TiledProduct:
     def epilogue(self) -> list[Scalar]:
         """All nodes that follow the sums."""
         return scalar.walk(self.part.stores, lambda node: node in self.sums)
+
+    @cached_property
+    def lanes(self) -> int:
+        """How many neighbouring columns the epilogue reads and writes at once; 0 if it cannot."""
+        accesses = (x for x in self.epilogue if isinstance(x, Load | Store))
+        large = [x for x in accesses if {self.row, self.column} <= x.axes]
+        if any(self.column in lookup.axes for x in large for lookup in x.lookups):
+            return 0
+        lane = Axis("lane", ALIGNMENT)
+        vector = Axis("vector", self.column.extent // ALIGNMENT) * ALIGNMENT
+        starts = (substitute(x.index, {self.column: vector + lane}) - lane for x in large)
+        if _is_aligned(self.column.extent) and all(map(_is_aligned, starts)):
+            return ALIGNMENT
+        return int(not self.column_sums and all(stride(x, self.column) == 1 for x in large))
 
     @cached_property
     def column_sums(self) -> list[Reduce]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
@@ -15,16 +14,13 @@ MAX_GROUPS = 1023
 """PyTorch's kernels prepare each group in one thread of a single block."""
 
 
-def grouped_product(a: Tensor, b: Tensor, ends: Tensor | Sequence[int]) -> Tensor:
+def grouped_product(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     """PyTorch's kernel where it applies, else a product for each group. Autograd follows both.
 
-    The second way reads the ends on the host, so a caller that has them there passes a list.
+    The second way reads the ends on the host, so a caller that has them there leaves them there.
     """
-    if _has_kernel(a, b, len(ends)):
-        if not isinstance(ends, Tensor):
-            ends = torch.tensor(ends, dtype=torch.int32).to(a.device, non_blocking=True)
-        if ends.dtype is torch.int32:
-            return F.grouped_mm(a, b, offs=ends.contiguous())
+    if _has_kernel(a, b, len(ends)) and ends.dtype is torch.int32:
+        return F.grouped_mm(a, b, offs=ends.to(a.device, non_blocking=True).contiguous())
     *sizes, rest = group_sizes(a, b, ends)
     if not sizes:
         return a.new_zeros(*[0] * (a.ndim == b.ndim), a.shape[-2], b.shape[-1])
@@ -40,10 +36,10 @@ def grouped_product(a: Tensor, b: Tensor, ends: Tensor | Sequence[int]) -> Tenso
     return F.pad(torch.cat(products, dim), after) if rest else torch.cat(products, dim)
 
 
-def group_sizes(a: Tensor, b: Tensor, ends: Tensor | Sequence[int]) -> list[int]:
+def group_sizes(a: Tensor, b: Tensor, ends: Tensor) -> list[int]:
     """The size of each group, then that of what follows the last."""
     length = a.shape[0] if b.ndim == 3 else b.shape[a.ndim - 2]
-    listed = ends.tolist() if isinstance(ends, Tensor) else list(ends)
+    listed = ends.tolist()
     sizes = [end - start for start, end in pairwise([0, *listed, length])]
     if min(sizes) < 0:
         raise InputError(f"grouped_mm: expected offsets that rise from 0 to {length}, got {listed}")

@@ -19,7 +19,7 @@ A warpgroup is four warps. These intrinsics serve them:
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -188,8 +188,6 @@ class SharedTile:
 class Transposer:
     """Turns a warp's fragment of 16 x 64 results into vectors along the rows, through scratch."""
 
-    VECTORS = WARP_ROWS * LINE // (WARP * VECTOR)
-
     def __init__(self, groups: Warpgroups, dtype: torch.dtype) -> None:
         size = WARP_ROWS * LINE
         self._groups, self._start = groups, (groups.consumer * 4 + groups.warp) * size
@@ -204,12 +202,14 @@ class Transposer:
             lanes = groups.builder.lanes(fragment, 8 * block, 8)
             groups.builder.intrinsic("store_matrices", place, lanes)
 
-    def places(self) -> Iterator[tuple[Int, Int]]:
-        """The row and the first column of each of this thread's vectors."""
-        thread = self._groups.thread
-        for number in range(self.VECTORS):
-            yield 4 * number + thread // 8 % 4, thread % 8 * VECTOR
+    def places(self, lanes: int = VECTOR) -> Iterator[tuple[Int, Int]]:
+        """The row and the first column of each of this thread's vectors, or single elements."""
+        for number in range(WARP_ROWS * LINE // (WARP * lanes)):
+            position = (number * WARP + self._groups.thread % WARP) * lanes
+            yield position // LINE, position % LINE
 
-    def read(self, row: Int, column: Int) -> Operand:
-        place = self._groups.swizzled(self._buffer, self._start, row, column // VECTOR)
-        return self._groups.builder.read(place)
+    def read(self, row: Int, column: Int, lanes: int = VECTOR) -> Operand:
+        groups = self._groups
+        start = self._start + column % VECTOR
+        place = groups.swizzled(self._buffer, start, row, column // VECTOR)
+        return groups.builder.read(replace(place, lanes=lanes, alignment=lanes))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -93,7 +92,7 @@ class ExpertParallelMoE(nn.Module):
 
     def _through_experts(self, rows: Tensor, counts: Tensor) -> Tensor:
         if self.ranks == 1:
-            local: Tensor = self.experts(rows, counts.tolist())
+            local: Tensor = self.experts(rows, counts)
             return local
         evenly = [len(counts) // self.ranks] * self.ranks
         arriving = _all_to_all(counts, evenly, evenly, self.group)
@@ -104,7 +103,7 @@ class ExpertParallelMoE(nn.Module):
         by_expert = by_expert.flatten()
         rows = _all_to_all(rows, sent, received, self.group)
         rows = moe_sort_chunks_by_index(rows, arriving, by_expert)
-        rows = self.experts(rows, incoming.sum(0).tolist())
+        rows = self.experts(rows, incoming.sum(0))
         rows = moe_sort_chunks_by_index(rows, arriving[by_expert], by_expert.argsort())
         return _all_to_all(rows, received, sent, self.group)
 
@@ -152,8 +151,8 @@ class _Experts(nn.Module):
         self.gate_up_proj = _parameter(experts, 2 * intermediate_size, hidden_size)
         self.down_proj = _parameter(experts, hidden_size, intermediate_size)
 
-    def forward(self, rows: Tensor, counts: list[int]) -> Tensor:
-        ends = list(accumulate(counts))
+    def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
+        ends = counts.cumsum(0, dtype=torch.int32)
         gate, up = grouped_product(rows, self.gate_up_proj.mT, ends).chunk(2, -1)
         return grouped_product(functional.silu(gate) * up, self.down_proj.mT, ends)
 

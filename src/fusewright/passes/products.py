@@ -54,7 +54,13 @@ def _padding(node: Node, graph: Graph, targets: Targets) -> dict[str, int]:
         for letter, size in sizes.items()
         if letter in innermost and isinstance(size, int) and size % alignment
     }
-    moved = tensors[:-1] if _is_fused(result, graph) else tensors
+    is_fused, is_linear = _is_fused(result, graph), _letters(node)[1] == "nk"
+    has_aligned_operands = (
+        is_linear and padding.keys() == {"n"} and not _is_transposed(node.operands[1])
+    )
+    if has_aligned_operands and not is_fused and targets(result.device).tile_blocks:
+        return {}  # Tiles write rows of any length, which saves copying the result.
+    moved = tensors[:-1] if is_fused else tensors
     copied = sum(x.type.typical_bytes for x, letters in moved if padding.keys() & set(letters))
     operations = 2 * hint(product(result.shape) * sizes["k"])
     pays = operations >= max(FEWEST_OPERATIONS, OPERATIONS_FOR_EACH_BYTE * copied)

@@ -10,7 +10,7 @@ from fusewright.errors import ScheduleError
 from fusewright.ir.symbolic import Axis
 from fusewright.kernel.form import Part
 from fusewright.kernel.sizes import SizeClass
-from fusewright.schedule import directives, integers, rewrites, text, transforms
+from fusewright.schedule import approximations, directives, integers, rewrites, text, transforms
 from fusewright.schedule.legality import check_nests
 from fusewright.schedule.nest import LoopNest
 from fusewright.schedule.steps import LoopStep, Made, Phase, Rewrite, Step
@@ -94,7 +94,7 @@ class ScheduleBuilder:
             self.apply(transforms.ReorderLoops(loops))
 
     narrow = _method(rewrites.Narrow)
-    shorten_tanh = _method(rewrites.ShortenTanh)
+    shorten_functions = _method(approximations.ShortenFunctions)
     keep_integers = _method(integers.KeepIntegers)
     cache_read = _method(rewrites.CacheRead)
     cache_write = _method(rewrites.CacheWrite)

@@ -189,10 +189,10 @@ class Multiply(LoopStep[None]):
 class Pipeline(LoopStep[None]):
     """Cut the three loops that are left of a product into tiles, for `blocks` persistent blocks.
 
-    One warpgroup copies operands into a ring of `stages`, 64 of the depth at a time. Two others
-    multiply them. They share each tile of `height` by `width` results, or take whole tiles
-    `in_turns`, so that the epilogue of one runs under the products of the other. The blocks of a
-    cluster take neighbouring tiles, and each copies a share of their common operand.
+    One warpgroup copies operands into a ring of `stages`, 64 of the depth at a time. Two or three
+    `consumers` multiply them. They share each tile of `height` by `width` results, or take whole
+    tiles `in_turns`, so that one's epilogue runs under another's products. The blocks of a cluster
+    take neighbouring tiles, and each copies a share of their common operand.
     """
 
     row: Axis
@@ -205,6 +205,7 @@ class Pipeline(LoopStep[None]):
     in_turns: bool = False
     cluster_rows: int = 1
     cluster_columns: int = 1
+    consumers: int = 2
 
     def apply(self, nest: LoopNest) -> LoopNest:
         loops = self.row, self.column, self.depth
@@ -218,12 +219,17 @@ class Pipeline(LoopStep[None]):
         }
         if not fits or others != set(nest.bound(Loop.GRID)):
             raise ScheduleError(f"cannot pipeline {loops}: all other loops must be on the grid")
-        slabs, rest = divmod(self.height, 64 if self.in_turns else 128)
+        slabs, rest = divmod(self.height, 64 * (1 if self.in_turns else self.consumers))
         width = self.width * len(product.sums)
-        if rest or self.width % 64 or width > 256 or not 0 < slabs * width <= 384:
+        if (
+            rest
+            or self.width % 64
+            or width > 256
+            or not 0 < slabs * width <= {2: 384, 3: 256}.get(self.consumers, 0)
+        ):
             raise ScheduleError(
                 f"cannot pipeline tiles of {self.height} x {width}",
-                hint="a consumer takes multiples of 64 each way, and at most 192 sums a thread",
+                hint="sides are multiples of 64; a thread has 192 sums, or 128 with 3 consumers",
             )
         cannot_share_right = product.has_ragged_rows or any(x.is_gathered for x in product.rights)
         if (

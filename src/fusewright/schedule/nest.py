@@ -116,6 +116,7 @@ class TilePipeline:
     in_turns: bool
     cluster_rows: int
     cluster_columns: int
+    consumers: int
 
 
 @dataclass(frozen=True)
@@ -185,7 +186,7 @@ class LoopNest:
         if self.fragments is not None:
             return self.fragments.warps * WARP
         if self.pipeline is not None:
-            return 3 * WARPGROUP
+            return (1 + self.pipeline.consumers) * WARPGROUP
         return self.spread * self.count(*self.bound(Loop.THREAD))
 
     @property

@@ -23,9 +23,6 @@ from fusewright.kernel.sizes import SizeClass
 from fusewright.schedule.specialize import NARROW_LIMIT
 from fusewright.schedule.steps import Rewrite
 
-LINEAR_TANH = 2**-7
-"""Below this, `x` is nearer to its tanh than a formula that subtracts from 1."""
-
 
 class TwoPass(Rewrite):
     """Take moments and log-sum-exps over `axes` in two passes, which is cheaper on a held row."""
@@ -82,24 +79,6 @@ class Narrow(Rewrite):
 
     def apply(self, part: Part, sizes: SizeClass) -> Part:
         return part.rewritten(lambda x: _in_pairs(x, part) or _compared_narrowly(x, sizes))
-
-
-class ShortenTanh(Rewrite):
-    """Take a tanh that is rounded to 16 bits from one exponential, which is right to 15 bits."""
-
-    def apply(self, part: Part, sizes: SizeClass) -> Part:
-        def rule(node: Scalar) -> Scalar | None:
-            match node:
-                case Apply("cast", [Apply("tanh", [x])]) if node.dtype in dtypes.HALVES:
-                    denominator = scalar.apply("approximate_exp", x + x) + 1
-                    far = scalar.apply(
-                        "fma", scalar.apply("approximate_reciprocal", denominator), -2, 1
-                    )
-                    is_near = scalar.compare("lt", scalar.apply("abs", x), LINEAR_TANH)
-                    return scalar.cast(scalar.where(is_near, x, far), node.dtype)
-            return None
-
-        return part.rewritten(rule)
 
 
 def _new_tiles(part: Part, values: Sequence[Scalar], size: int) -> list[Buffer]:

@@ -26,7 +26,7 @@ from fusewright.schedule.nest import swept_axes
 def choose_steps(schedule: ScheduleBuilder, device: Device) -> None:
     """A scheduler that returns False has declined, and has taken no step."""
     schedule.narrow()
-    schedule.shorten_tanh()
+    schedule.shorten_functions()
     part, swept = schedule.part, swept_axes(schedule.part)
     if schedule_tiled_product(schedule, device):
         return

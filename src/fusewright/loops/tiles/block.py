@@ -9,6 +9,8 @@ The order of a result's additions depends only on the depth, and on how it is sp
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 
 from fusewright.ir.symbolic import Int
@@ -24,9 +26,11 @@ from fusewright.loops.tiles.walk import Tile, Walk
 from fusewright.loops.warpgroups import GROUP_ROWS, MANY, PRODUCT_DEPTH
 from fusewright.schedule.nest import WARPGROUP, LoopNest
 
-COPY_ENGINE_REGISTERS = 40
+COPY_ENGINE_REGISTERS = 32
 GATHER_REGISTERS = 72
 """For each thread of the producer."""
+TURNS, IDLE = 1, 4
+"""The first of the named barriers for each purpose. Each consumer has its own."""
 
 
 def write_tiles(
@@ -56,18 +60,15 @@ def write_tiles(
 class _Consumer:
     def __init__(self, context: TileContext, stages: Stages, epilogue: Epilogue) -> None:
         self._context, self._stages, self._epilogue = context, stages, epilogue
-        self._builder, self._groups, self._indices = (
-            context.builder,
-            context.groups,
-            context.indices,
-        )
+        self._builder, self._groups = context.builder, context.groups
+        self._indices, self._count = context.indices, context.shape.consumers
 
     def take(self, tile: Tile) -> None:
         if not self._context.shape.in_turns:
             self._compute(tile)
             return
-        is_own = self._indices.is_negative((tile.number + self._groups.consumer) % 2 - 1)
-        self._builder.branch(is_own, lambda: self._compute(tile))
+        behind = (tile.number + self._count - self._groups.consumer) % self._count
+        self._builder.branch(self._indices.is_negative(behind - 1), lambda: self._compute(tile))
 
     def _compute(self, tile: Tile) -> None:
         context, builder, me = self._context, self._builder, self._groups.consumer
@@ -76,14 +77,24 @@ class _Consumer:
         sums = tuple(builder.variable(zero, lanes) for _ in range(context.slabs))
         self._epilogue.warm(tile)
         # Taking turns also keeps a consumer from waiting on a parity that is two laps old.
-        self._in_turn("named_barrier", 1 + me, -tile.number)
-        with builder.loop(self._indices.value(tile.steps)) as counter:
-            self._multiply(sums, tile, self._indices.named(counter, tile.most_steps))
-        self._in_turn("signal_barrier", 2 - me, tile.number + 1 - tile.count)
-        self._epilogue.read_biases(tile)
-        builder.append(loops.AwaitProducts(0, sums))
+        self._in_turn("named_barrier", TURNS + me, -tile.number)
+        if context.product.has_ragged_rows:
+            # A group's last tile often has no rows for its last slab.
+            last = tile.row + context.first_row + (context.slabs - 1) * GROUP_ROWS
+            arms = (partial(self._sweep, tile, some) for some in (sums, sums[:-1]))
+            builder.branch(self._indices.is_negative(last - tile.row_end), *arms)
+        else:
+            self._sweep(tile, sums)
         self._stages.ring.release(tile.turn + tile.steps - 1)
         self._epilogue.write(tile, [builder.fetch(x) for x in sums])
+
+    def _sweep(self, tile: Tile, sums: tuple[Variable, ...]) -> None:
+        builder, following = self._builder, (self._groups.consumer + 1) % self._count
+        with builder.loop(self._indices.value(tile.steps)) as counter:
+            self._multiply(sums, tile, self._indices.named(counter, tile.most_steps))
+        self._in_turn("signal_barrier", TURNS + following, tile.number + 1 - tile.count)
+        self._epilogue.read_biases(tile)
+        builder.append(loops.AwaitProducts(0, sums))
 
     def _in_turn(self, action: str, barrier: Int, excess: Int) -> None:
         if self._context.shape.in_turns:
@@ -94,7 +105,9 @@ class _Consumer:
         context, builder, stages = self._context, self._builder, self._stages
         turn = self._indices.named(self._indices.value(tile.turn + step), MANY)
         stages.ring.await_full(turn)
-        if stages.uses_threads:
+        if not sums:  # Without products to keep its warps in step, one could miss a phase.
+            self._groups.call("named_barrier", IDLE + self._groups.consumer, WARPGROUP)
+        elif stages.uses_threads:
             builder.intrinsic("fence_scratch")
         builder.intrinsic("begin_products")
         for piece in range(STEP // PRODUCT_DEPTH):

@@ -12,8 +12,6 @@ from fusewright.loops.values import Values
 from fusewright.loops.warpgroups import GROUP_ROWS, Warpgroups
 from fusewright.schedule.nest import LoopNest
 
-CONSUMERS = 2
-
 
 class TileContext:
     def __init__(
@@ -24,13 +22,13 @@ class TileContext:
         self.nest, self.shape, self.product, self.builder = nest, shape, product, builder
         self._target = target
         self.indices = Indices(builder, None, nest.sizes, target.alignment)
-        self.groups = Warpgroups(builder, self.indices, CONSUMERS)
+        self.groups = Warpgroups(builder, self.indices, shape.consumers)
         self.block = self.indices.named(block, shape.blocks)
         rank = self.named(self.block % nest.cluster, nest.cluster)
         self.row_rank = rank if shape.cluster_rows > 1 else 0
         self.column_rank = rank if shape.cluster_columns > 1 else 0
         """The place of this block's tile among those of its cluster."""
-        height = shape.height if shape.in_turns else shape.height // CONSUMERS
+        height = shape.height if shape.in_turns else shape.height // shape.consumers
         self.slabs = height // GROUP_ROWS
         self.first_row: Int = 0 if shape.in_turns else self.groups.consumer * height
         """A consumer computes this many runs of 64 rows of a tile, from this row on."""

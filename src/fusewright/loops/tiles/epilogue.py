@@ -25,19 +25,20 @@ from fusewright.schedule.nest import WARP, WARP_ROWS
 AHEAD_BYTES = 8
 """For each result, the most that is held in registers from one chunk to the next."""
 CACHE_LINE_BYTES = 128
-ROOMY_SUMS = 128
-"""With more sums than this, a thread has no registers to spare while its products run."""
+ROOMY_SUMS = 288
+"""With more sums than this in one thread of each consumer, there are no registers to spare."""
 
 
 class Epilogue:
     def __init__(self, context: TileContext) -> None:
         self._context, self._product, self._builder = context, context.product, context.builder
-        self._pair, self._lane = Axis("pair", 2), Axis("lane", VECTOR)
+        self._lanes = max(context.product.lanes, 1)
+        self._pair, self._lane = Axis("pair", 2), Axis("lane", self._lanes)
         self._fragments = context.new_values(self._pair)
         self._transposers = [Transposer(context.groups, x.dtype) for x in self._product.rounded]
         self._across = context.shape.width // LINE
         self._chunks = context.slabs * self._across
-        self._ahead = self._loads_to_read_ahead()
+        self._ahead = self._loads_to_read_ahead() if self._lanes > 1 else []
 
     def _loads_to_read_ahead(self) -> list[Load]:
         product, chosen = self._product, list[Load]()
@@ -67,7 +68,8 @@ class Epilogue:
 
     def read_biases(self, tile: Tile) -> None:
         context, product = self._context, self._product
-        if context.slabs * context.shape.width * len(product.sums) // 2 <= ROOMY_SUMS:
+        sums = context.slabs * context.shape.width * len(product.sums) // 2
+        if sums * context.shape.consumers <= ROOMY_SUMS:
             nodes = scalar.walk(product.rounded, product.sums.__contains__)
             for load in (x for x in nodes if isinstance(x, Load)):
                 for instance in self._pairs(tile, 0):
@@ -122,8 +124,8 @@ class Epilogue:
             self._store_chunk(chunk, chunks, 0)
             builder.intrinsic("warp_barrier")
             for node, transposer in zip(self._product.rounded, self._transposers, strict=True):
-                for instance, place in zip(vectors, transposer.places(), strict=True):
-                    values.define(node, instance, transposer.read(*place))
+                for instance, place in zip(vectors, transposer.places(self._lanes), strict=True):
+                    values.define(node, instance, transposer.read(*place, self._lanes))
             self._read_next(tile, chunk + 1, held)
             self._write_vectors(values, vectors)
 
@@ -132,7 +134,7 @@ class Epilogue:
         totals: dict[Scalar, Reduce] = {Component(total, 0): total for total in product.column_sums}
         for instance in vectors:
             for store in (x for x in stores if x.value not in totals):
-                values.write(store, instance, VECTOR, None)
+                values.write(store, instance, self._lanes, None)
         is_top_row = values.indices.is_negative(self._context.groups.thread % WARP - LINE // VECTOR)
         for store in (x for x in stores if x.value in totals):
             values.define(
@@ -176,14 +178,14 @@ class Epilogue:
     def _vectors(self, tile: Tile, chunk: Int) -> list[Instance]:
         context, slab = self._context, chunk // self._across
         top = context.first_row + slab * GROUP_ROWS + context.groups.warp * WARP_ROWS
-        left = chunk % self._across * LINE + self._lane
-        places = self._transposers[0].places()
-        return [tile.instance(top + row, left + column, 0, VECTOR) for row, column in places]
+        left = chunk % self._across * LINE + (self._lane if self._lanes > 1 else 0)
+        places = self._transposers[0].places(self._lanes)
+        return [tile.instance(top + row, left + column, 0, self._lanes) for row, column in places]
 
     def _reads(self, vectors: Sequence[Instance]) -> list[tuple[Load, Instance]]:
-        """What does not vary with the row is read once for all of a thread's vectors."""
-        row = self._product.row
-        return [(x, v) for x in self._ahead for v in (vectors if row in x.axes else vectors[:1])]
+        """What does not vary with the row is read once for several of a thread's vectors."""
+        distinct = {(x, v.view(x.axes)): (x, v) for x in self._ahead for v in vectors}
+        return list(distinct.values())
 
     def _read(self, values: Values, vectors: Sequence[Instance]) -> list[Operand]:
         return [values.of(load, instance) for load, instance in self._reads(vectors)]

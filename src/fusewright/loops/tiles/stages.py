@@ -11,7 +11,7 @@ from fusewright.kernel.tile_costs import STEP
 from fusewright.loops import form as loops
 from fusewright.loops.form import SharedMatrix, TensorMap
 from fusewright.loops.instances import Instance
-from fusewright.loops.tiles.context import CONSUMERS, TileContext
+from fusewright.loops.tiles.context import TileContext
 from fusewright.loops.tiles.walk import Tile
 from fusewright.loops.values import Values
 from fusewright.loops.warpgroups import (
@@ -39,7 +39,10 @@ class Stages:
         self._lane = Axis("lane", VECTOR)
         gathers = any(x.is_gathered for x in self._product.operands)
         self.uses_threads = gathers or self._product.has_ragged_depth
-        writers, readers = 1 + WARPGROUP * self.uses_threads, 1 if shape.in_turns else CONSUMERS
+        writers, readers = (
+            1 + WARPGROUP * self.uses_threads,
+            1 if shape.in_turns else shape.consumers,
+        )
         self.ring = Ring(context.groups, shape.stages, writers, readers, context.nest.cluster)
 
     def _tile(self, turn: Int, number: int) -> SharedTile:
