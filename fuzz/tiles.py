@@ -1,4 +1,4 @@
-"""The moves on many rows of 16-bit floats: products whose sizes suit tiles of tensor cores."""
+"""The moves on many rows of 16-bit floats: products and attention whose sizes suit tiles."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import torch
 
 from fuzz.draft import Draft
 from fuzz.program import Kind
+from fuzz.rehearsal import Unfit
 
 COLUMNS = (48, 64, 80, 128, 144, 208, 272)
 
@@ -62,6 +63,22 @@ def gathered(draft: Draft, x: str) -> str:
     return residual(draft, draft.add(f"{x}.index_select(-2, {rows})"))
 
 
+def attend(draft: Draft, x: str) -> str:
+    """Enough queries and keys for tiles, under a mask that leaves some empty and some full."""
+    rng, x = draft.rng, _rows(draft, x)
+    if draft.values == "special" or draft[x].shape[-1] > 256:
+        raise Unfit("what a masked NaN does is each kernel's own choice, and heads are narrow")
+    copies, keys = 520 // draft[x].shape[:-1].numel() + 1, rng.choice([512, 555, 640])
+    q = draft.add(
+        f"{x}.reshape(1, 1, -1, {x}.shape[-1]).repeat(1, 1, {copies}, 1) / 8", Kind.ROUNDS
+    )
+    k, v = (draft.argument(f"[1, 1, {keys}, {x}.shape[-1]]", draft[x].dtype) for _ in range(2))
+    key, query = (f"torch.arange({n}, device={x}.device)" for n in (keys, f"{q}.shape[2]"))
+    length = draft.indices("[1]", str(keys))
+    mask = f"({key} <= {length}) & ({key} <= {query}[:, None] + {rng.choice([0, 100, 1000])})"
+    return draft.add(f"F.scaled_dot_product_attention({q}, {k}, {v}, {mask})", Kind.ROUNDS)
+
+
 WEIGHTS: dict[Callable[[Draft, str], str], float] = {
     linear: 30,
     residual: 20,
@@ -69,5 +86,6 @@ WEIGHTS: dict[Callable[[Draft, str], str], float] = {
     gate_halves: 12,
     batched: 10,
     gathered: 10,
+    attend: 8,
 }
 """Beside the other moves, in the programs that start from many rows."""

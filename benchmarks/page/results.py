@@ -26,6 +26,7 @@ COMMANDS = {
     "products_gpu": "products --device cuda --jobs 10",
     "tiles_gpu": "tiles --device cuda --jobs 15",
     "tile_blocks_gpu": "tile_blocks --device cuda --only inductor fusewright",
+    "flex_gpu": "flex --device cuda",
     "loss_gpu": "loss --device cuda",
     "cliffs_gpu": "cliffs --device cuda --jobs 6",
     "kernels_gpu": "kernels --device cuda --no-eager --jobs 12",

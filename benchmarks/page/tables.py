@@ -121,6 +121,20 @@ def products(load: Load) -> str:
     return _spread(kinds)
 
 
+def tiles(load: Load) -> str:
+    kinds = defaultdict(list)
+    titles = {"y": "A layer", "dx": "Its input's gradient", "dw": "Its weight's gradient"}
+    for name, row in load("tiles_gpu").rows.items():
+        layer, product, *_ = name.split("/")
+        if "main_loop" in row:
+            kinds["The main loop alone, always in tiles"].append(row["main_loop"])
+        elif layer.startswith("experts"):
+            kinds["The six products of a layer of experts"].append(row["speedup"])
+        else:
+            kinds[f"{titles.get(product, 'SwiGLU')}, with its epilogue"].append(row["speedup"])
+    return _spread(kinds)
+
+
 def attention(load: Load) -> str:
     result = load("products_gpu")
     rows = [
@@ -263,6 +277,7 @@ def slower(load: Load) -> str:
         "vision_gpu": ("[Convolutional networks](#convolutional-networks)", "Inductor"),
         "vision_cpu": ("[Convolutional networks](#convolutional-networks)", "Inductor"),
         "programs_gpu": ("[Small programs](#small-programs)", "Inductor"),
+        "tiles_gpu": ("[Products of many rows](#products-of-many-rows)", "PyTorch"),
         "products_gpu": ("[Single products and attention](#products-of-few-rows)", "PyTorch"),
         "kernels_gpu": ("[Memory-bound functions](#memory-bound-functions)", "Inductor"),
         "sweep_gpu": ("[Rows of any length](#rows-of-any-length)", "Inductor"),
@@ -321,6 +336,16 @@ TABLES: dict[str, Table] = {
             "fusewright, ms": "{fusewright_ms:.1f}",
             "Inductor's peak, GiB": "{inductor_gib:.2f}",
             "fusewright's peak, GiB": "{fusewright_gib:.2f}",
+        },
+    ),
+    "tiles": tiles,
+    "tile_blocks": plain(
+        "tile_blocks_gpu",
+        {
+            "Block": "{label}",
+            "Inductor, µs": "{inductor_us:,.0f}",
+            "fusewright, µs": "{fusewright_us:,.0f}",
+            "Speed-up": "{speedup_over_inductor:.2f}",
         },
     ),
     "products": products,

@@ -371,3 +371,14 @@ def test_the_mask_of_hugging_face_in_training(implementation, dynamic, said, dev
     actual, expected = (f(tokens, use_cache=False).last_hidden_state for f in (ours, model))
     torch.testing.assert_close(actual, expected, rtol=5e-2, atol=5e-2)
     assert said[-2:] == [(True, True)] * 2
+
+
+def test_an_unrelated_tensor_that_data_fill_does_not_hide_the_proof(device, said):
+    def attend(q, k, v):
+        order = q[0, 0, :, 0].argsort()
+        inverse = torch.empty_like(order)
+        inverse[order] = torch.arange(len(order), device=q.device)
+        return F.scaled_dot_product_attention(q, k, v, ones(q, k).tril())[:, :, inverse]
+
+    check(attend, heads(device))
+    assert said == [(True, False)]

@@ -105,6 +105,7 @@ def _meanings(
     for graph in dict.fromkeys(mask.graph for mask, _ in reads.values()):
         nodes = fragments.made_from_sizes(graph)
         own = {x: read for x, read in reads.items() if read[0] in nodes}
+        nodes = fragments.connected(nodes, (mask for mask, _ in own.values()))
         if own and (fragment := fragments.imported(nodes, list(own.values()))):
             for node, mask in zip(own, fragment.values, strict=True):
                 lengths = (example_of(calls[node][x]).shape[2] for x in ("query", "key"))

@@ -227,6 +227,9 @@ class _Joined:
             node.meta["val"] = node.target(*arguments, **keywords)  # type: ignore[operator]
         if name_of(node) == "flex_lib.zeros_and_scatter.default":
             (shape, indices, terms), example = node.args, node.meta["val"]
+            if not indices:  # PyTorch 2.14 also scatters the gradient of a 0-d tensor.
+                node.target, node.args = aten.clone.default, (terms,)
+                return node
             with self._graph.inserting_before(node):
                 options = {"dtype": example.dtype, "device": example.device}
                 zeros = self._graph.call_function(aten.zeros.default, (shape,), options)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +45,22 @@ def made_from_sizes(graph: fx.Graph) -> list[fx.Node]:
         if is_tensor_op and not _is_size(node) and all(x in found for x in read):
             found[node] = None
     return list(found)
+
+
+def connected(nodes: Collection[fx.Node], roots: Iterable[fx.Node]) -> list[fx.Node]:
+    """Those of `nodes` that a chain of them links to a root, as an operand or as a user.
+
+    Users count because they may write in place. The others are left out, so that an unrelated
+    tensor that the graph fills with data does not stand in the way.
+    """
+    members, pending = set(nodes), list(roots)
+    found = set(pending)
+    while pending:
+        node = pending.pop()
+        new = members.intersection([*node.all_input_nodes, *node.users]) - found
+        found |= new
+        pending += new
+    return [node for node in nodes if node in found]
 
 
 def imported(nodes: Collection[fx.Node], reads: Sequence[Read]) -> Fragment | None:

@@ -20,7 +20,7 @@ from fusewright.ir.graph import Graph, Node, Value
 from fusewright.passes import pipeline
 from fusewright.runtime.backends import backend_for, targets_of
 from fusewright.runtime.driver import compile_primitives
-from fusewright.runtime.flex.loop import TileLoop
+from fusewright.runtime.flex.loop import FlexLoop
 from fusewright.runtime.host import faster_function
 from fusewright.runtime.instructions import CallLibrary, LaunchKernel
 from fusewright.runtime.overrides import Handled, apply_overrides, overridden_ops
@@ -252,7 +252,7 @@ def _check_call(
 ) -> Divergence | None:
     """A handler is tried again here, on operands with the strides that the plan gives them."""
     node, op = step.node, step.op
-    if isinstance(op, Handled | TileLoop) or faster_function(step, plan.backends):
+    if isinstance(op, Handled | FlexLoop) or faster_function(step, plan.backends):
         kept = [
             i
             for i in range(len(node.results))

@@ -20,7 +20,7 @@ from fusewright.ir.graph import HOST, Node, Source
 from fusewright.ir.symbolic import Symbol
 from fusewright.ops.binding import solve
 from fusewright.ops.tiled_attention import TiledAttention
-from fusewright.runtime.flex.loop import TileLoop
+from fusewright.runtime.flex.loop import FlexLoop
 from fusewright.runtime.instructions import LaunchKernel, Work
 from fusewright.runtime.naming import call_of, working_nodes
 from fusewright.runtime.overrides import Handled
@@ -98,7 +98,7 @@ class Run:
         # The rate of the network is not measured, and tiled attention's work depends on its mask.
         step = self.plan.steps[number]
         op = step.segment.nodes[0].op if isinstance(step, LaunchKernel) else step.op
-        if report.kind == "collective" or isinstance(op, TileLoop | TiledAttention):
+        if report.kind == "collective" or isinstance(op, FlexLoop | TiledAttention):
             return replace(report, seconds=seconds)
         memory = effort.bytes / timing.copy_rate(device)
         is_counted = effort.flops and effort.dtype in timing.PRODUCT_DTYPES

@@ -10,7 +10,7 @@ from fusewright.ir.graph import Node
 from fusewright.ir.scalar import Memory
 from fusewright.ir.symbolic import Symbol, evaluate, product
 from fusewright.kernel.form import Access, Kernel, Store
-from fusewright.runtime.flex.loop import TileLoop
+from fusewright.runtime.flex.loop import FlexLoop
 from fusewright.runtime.instructions import CallLibrary, LaunchKernel, Work
 
 
@@ -37,7 +37,7 @@ class Description:
 
 
 def describe(steps: Sequence[Work], sizes: dict[Symbol, int]) -> Description:
-    loops = [x.op for x in steps if isinstance(x, CallLibrary) and isinstance(x.op, TileLoop)]
+    loops = [x.op for x in steps if isinstance(x, CallLibrary) and isinstance(x.op, FlexLoop)]
     return Description(
         [_describe(step, sizes) for step in steps if isinstance(step, LaunchKernel)],
         [step.node for step in steps if not isinstance(step, LaunchKernel)],

@@ -36,9 +36,9 @@ def with_loop(instruction: PlanInstruction, compile: Callable[[Graph], Plan]) ->
         return instruction
     op, types = instruction.op, [x.type for x in instruction.node.operands]
     if isinstance(op, FlexAttention):
-        return replace(instruction, op=TileLoop(op, compile(forward_graph(op, types))))
+        return replace(instruction, op=FlexLoop(op, compile(forward_graph(op, types))))
     if isinstance(op, FlexAttentionBackward):
-        return replace(instruction, op=TileLoop(op, compile(backward_graph(op, types))))
+        return replace(instruction, op=FlexLoop(op, compile(backward_graph(op, types))))
     return instruction
 
 
@@ -87,7 +87,7 @@ class _Step:
 
 
 @dataclass(frozen=True, eq=False)
-class TileLoop(ops.LibraryCall):
+class FlexLoop(ops.LibraryCall):
     is_internal = True
     op: FlexAttention | FlexAttentionBackward
     plan: Plan = field(repr=False)

@@ -43,18 +43,18 @@ class Tile:
     first_key: int | None
     """None if the keys have gaps between them."""
     listed: slice
-    """If they have, where its blocks are in `Tiling.blocks`."""
+    """If they have, where its blocks are in `FlexTiling.blocks`."""
 
 
 @dataclass(frozen=True)
-class Tiling:
+class FlexTiling:
     tiles: tuple[Tile, ...]
     blocks: tuple[int, ...]
     """The key blocks of the tiles with gaps, in one list so that one copy takes them to a GPU."""
 
 
 @lru_cache(maxsize=16)
-def tiling_of(problem: Problem, admitted: bytes, shape: tuple[int, ...]) -> Tiling:
+def tiling_of(problem: Problem, admitted: bytes, shape: tuple[int, ...]) -> FlexTiling:
     """`admitted` holds a bool for each block. Layers that share a mask share the answer."""
     splitter = _Splitter(problem, np.frombuffer(admitted, bool).reshape(shape))
     batches, heads, queries, _ = problem.shape
@@ -68,7 +68,7 @@ def tiling_of(problem: Problem, admitted: bytes, shape: tuple[int, ...]) -> Tili
         own_heads = slice(h.start * problem.group, h.stop * problem.group)
         keys = splitter.keys_of(region)
         tiles.append(Tile(b, h, own_heads, i, keys, first, slice(start, len(listed))))
-    return Tiling(tuple(tiles), tuple(listed))
+    return FlexTiling(tuple(tiles), tuple(listed))
 
 
 class _Splitter:
