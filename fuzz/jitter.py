@@ -92,6 +92,10 @@ class Jitter(TorchDispatchMode):
         if func in _SCATTERS and self._keeps_kernels and args[0].is_cuda:
             # Atomics may add in any order, and so also one term after another, as the CPU does.
             return func(*tree_map_only(Tensor, Tensor.cpu, args), **kwargs).to(args[0].device)
+        if func is torch.ops.aten.index_put.default and self._keeps_kernels:
+            # Eager adds in the order of the index's strides. Dense copies give the logical order.
+            dense = tree_map_only(Tensor, lambda x: x.cpu().contiguous(), args)
+            return func(*dense, **kwargs).to(args[0].device)
         unit = _unit(floats[0], func)
 
         def wide(spread: float) -> list[Any]:

@@ -150,3 +150,14 @@ def test_a_saved_permutation_of_an_image(device):
         return F.layer_norm(y, y.shape[-1:]).sin()
 
     check_gradients(function, *operands("2d", device=device))
+
+
+def test_a_saved_transpose_of_a_single_number(device):
+    def lookup(table, scores):
+        return table.index_select(0, scores.ne(1).sum(0).transpose(0, -1).flatten())
+
+    table = torch.ones(3, 2, device=device, requires_grad=True)
+    torch.compile(lookup, backend="fusewright")(
+        table, torch.zeros(2, device=device)
+    ).sum().backward()
+    assert table.grad.tolist() == [[0, 0], [0, 0], [1, 1]]

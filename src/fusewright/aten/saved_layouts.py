@@ -44,7 +44,7 @@ def _order_of(node: fx.Node) -> tuple[int, ...] | None:
     """The dims of `node`, outermost first, if the tensor that it views has its channels last."""
     rank = _example(node).ndim
     if (base := storage.viewed(node)) is None:
-        return 0, *range(2, rank), 1
+        return (0, *range(2, rank), 1) if rank > 2 else None
     if (order := _order_of(base)) is None or name_of(node) in _SAME_VIEWS:
         return order
     if name_of(node) != "aten.permute.default":
