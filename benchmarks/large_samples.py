@@ -16,10 +16,12 @@ import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from torch.utils.flop_counter import FlopCounterMode
 
 from fusewright.aten.lowerings import LOWERINGS
+from fusewright.aten.substitutes import SUBSTITUTES
 
 Function = Callable[..., list[Tensor]]
 DRAWN, TRIED = 40, 6
@@ -56,7 +58,7 @@ def large_samples(
         if _largest(tensors) < 2 or any(x.layout is not torch.strided for x in tensors):
             continue
         try:
-            graph = aten_graph(_as_function(info.op, args, kwargs), tensors).graph
+            graph = aten_graph(substituted(_as_function(info.op, args, kwargs)), tensors).graph
         except Exception:
             continue
         if not any(str(node.target) in LOWERINGS for node in graph.nodes):
@@ -72,6 +74,20 @@ def aten_graph(function: Function, inputs: Sequence[Tensor], table: Any = None) 
     # AOTAutograd traces in this way, which takes some ops apart and renames batch norm.
     with enable_python_dispatcher():
         return make_fx(function, table, "fake")(*inputs)
+
+
+def substituted(function: Function) -> Function:
+    """Calls what `torch.compile` puts in place of some of PyTorch's functions."""
+
+    class Substitutes(TorchFunctionMode):
+        def __torch_function__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return SUBSTITUTES.get(op, op)(*args, **kwargs or {})
+
+    def call(*tensors: Tensor) -> list[Tensor]:
+        with Substitutes():
+            return function(*tensors)
+
+    return call
 
 
 def _grown(

@@ -1,8 +1,8 @@
 """Times PyTorch's OpInfo ops at a large size beside eager, and lists those over 1.5 times its time.
 
 The forward and the backward pass are compiled apart, without Dynamo. The backward pass starts from
-the tensors that eager saves. A pass is left out if it has no generated kernel, or if a part of it
-has no lowering. Ops that take no floats get int32.
+the tensors that autograd saves. A pass is left out if it has no generated kernel, or if a part of
+it has no lowering. Ops that take no floats get int32.
 """
 
 from __future__ import annotations
@@ -11,17 +11,19 @@ import argparse
 import faulthandler
 import functools
 import itertools
+import logging
 import os
 import sys
 import warnings
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from benchmarks import accuracy, timing, turns
-from benchmarks.large_samples import Function, aten_graph, large_samples
+from benchmarks.large_samples import Function, aten_graph, large_samples, substituted
 from benchmarks.options import (
     DEFAULT_DTYPE,
     DTYPES,
@@ -32,12 +34,13 @@ from benchmarks.options import (
     select,
 )
 from benchmarks.report import Column, Report, Row, describe_machine
-from benchmarks.worker import Worker, measure_all
+from benchmarks.worker import measure_with, workers_for
 from fusewright.aten.decompositions import decompositions
 from fusewright.aten.importer import import_graph
 from fusewright.runtime.driver import compile_graph
 
 LIMIT = 1.5
+ROUNDS = 5
 ELEMENTS = {"cuda": 1 << 25, "cpu": 1 << 21}
 PASSES = ("forward", "backward")
 COLUMNS = [
@@ -55,6 +58,8 @@ def infos() -> dict[str, Any]:
     # The import changes global settings of PyTorch, so only workers make it.
     from torch.testing._internal.common_methods_invocations import op_db
 
+    # Most ways to enlarge a sample are refused, and each refusal would be logged with its stack.
+    logging.getLogger("torch._subclasses.fake_tensor").disabled = True
     return {info.full_name: info for info in op_db if "sparse" not in info.name}
 
 
@@ -64,8 +69,8 @@ def info_names() -> list[str]:
 
 def measure(name: str, options: argparse.Namespace) -> Row:
     info = infos()[name]
-    # PyTorch 2.11 traces the gradient of cumprod into steps for each element of the axis, which
-    # takes minutes. This ends the worker, after printing where it was.
+    # PyTorch traces some ops into steps for each element of an axis, which can take minutes. This
+    # ends the worker, after printing where it was.
     faulthandler.dump_traceback_later(options.seconds, exit=True)
     try:
         return _slowest(info, options)
@@ -82,8 +87,11 @@ def _slowest(info: Any, options: argparse.Namespace) -> Row:
     for function, inputs in itertools.islice(samples, options.samples):
         shapes = " ".join(str(list(x.shape)) for x in inputs[:4])
         for label in PASSES:
-            call = (function, inputs) if label == "forward" else _backward(info, function, inputs)
-            if not call or not (times := _compare(*call, options)):
+            theirs, own = (
+                (f, inputs) if label == "forward" else _backward(info, f, inputs)
+                for f in (function, substituted(function))
+            )
+            if not (theirs and own) or not (times := _compare(*own, theirs, options)):
                 break
             eager, ours = times
             if ours / eager > row.get(f"{label}_ratio", 0):
@@ -134,7 +142,10 @@ def _backward(
 
 
 def _compare(
-    function: Function, inputs: Sequence[Tensor], options: argparse.Namespace
+    function: Function,
+    inputs: Sequence[Tensor],
+    in_eager: tuple[Function, Sequence[Tensor]],
+    options: argparse.Namespace,
 ) -> tuple[float, float] | None:
     """Eager's seconds and ours."""
     plain = aten_graph(function, inputs)
@@ -147,8 +158,11 @@ def _compare(
     plan = compile_graph(imported.graph)
     if not plan.describe(inputs).kernels:
         return None
-    plan.run(*inputs)
-    calls = functools.partial(function, *inputs), functools.partial(plan.run, *inputs)
+    calls = functools.partial(in_eager[0], *in_eager[1]), functools.partial(plan.run, *inputs)
+    for (
+        call
+    ) in calls:  # Eager too may compile or load a kernel, for which the others need not wait.
+        call()
     with turns.own_turn():
         if options.check and _is_repeatable(plain):
             before = [x.clone() for x in inputs]
@@ -157,8 +171,9 @@ def _compare(
             eager, ours = map(timing.fastest_seconds, calls)
         elif _waits_for_device(calls[0]):
             eager, ours = map(timing.busy_seconds, calls)
-        else:
-            eager, ours = (timing.device_seconds(call, 2) for call in calls)
+        else:  # Other workers make their samples meanwhile, which slows some rounds.
+            rounds = [[timing.device_seconds(call, 2, 1) for call in calls] for _ in range(ROUNDS)]
+            eager, ours = map(min, zip(*rounds, strict=True))
     return eager, ours
 
 
@@ -194,14 +209,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options.elements = options.elements or ELEMENTS[options.device]
     if options.jobs > 1:
         os.environ.setdefault("OMP_NUM_THREADS", "1")
-    with Worker(options.device) as worker:
-        names = select(parser, worker.call(info_names), options.filter)
-    conditions = describe_machine(options.device) | {"dtype": options.dtype}
-    report = Report(options, conditions, COLUMNS, names)
-    cases = {name: functools.partial(measure, name, options) for name in names}
-    for row in measure_all(options.device, options.jobs, cases, pause=False, in_order=False):
-        if len(row) > 1:
-            report.add(row)
+    with workers_for(options.device, options.jobs) as workers:
+        # Importing the samples takes as long as timing a hundred ops, so all do it at once.
+        with ThreadPoolExecutor(options.jobs) as threads:
+            known, *_ = threads.map(lambda worker: worker.call(info_names), workers)
+        names = select(parser, known, options.filter)
+        conditions = describe_machine(options.device) | {"dtype": options.dtype}
+        report = Report(options, conditions, COLUMNS, names)
+        cases = {name: functools.partial(measure, name, options) for name in names}
+        for row in measure_with(workers, cases, pause=False, in_order=False):
+            if len(row) > 1:
+                report.add(row)
     status = report.finish()
     slow = [
         (row[f"{label}_ratio"], f"{row['name']}, {label}: {row[f'{label}_shapes']}")

@@ -8,7 +8,7 @@ import os
 import queue
 import tempfile
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, Self, TypeVar
@@ -64,9 +64,21 @@ class Worker:
         self._pool = None
 
 
+@contextlib.contextmanager
+def workers_for(device: str, jobs: int) -> Iterator[list[Worker]]:
+    with contextlib.ExitStack() as stack:
+        yield [stack.enter_context(Worker(device)) for _ in range(jobs)]
+
+
 def measure_all(
-    device: str,
-    jobs: int,
+    device: str, jobs: int, cases: Mapping[str, Callable[[], Row]], pause: bool = True
+) -> Iterator[Row]:
+    with workers_for(device, jobs) as workers:
+        yield from measure_with(workers, cases, pause)
+
+
+def measure_with(
+    workers: Sequence[Worker],
     cases: Mapping[str, Callable[[], Row]],
     pause: bool = True,
     in_order: bool = True,
@@ -74,8 +86,8 @@ def measure_all(
     """A row for each case. Workers compile side by side, and take turns on the device."""
     with contextlib.ExitStack() as stack:
         idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
-        for _ in range(jobs):
-            idle.put(stack.enter_context(Worker(device)))
+        for worker in workers:
+            idle.put(worker)
 
         def measure(name: str) -> Row:
             worker = idle.get()
@@ -84,7 +96,7 @@ def measure_all(
             finally:
                 idle.put(worker)
 
-        threads = ThreadPoolExecutor(jobs)
+        threads = ThreadPoolExecutor(len(workers))
         stack.callback(threads.shutdown, cancel_futures=True)
         futures = [threads.submit(measure, name) for name in cases]
         for future in futures if in_order else as_completed(futures):

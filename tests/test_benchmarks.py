@@ -36,7 +36,7 @@ from benchmarks.in_cache import fit_in_cache
 from benchmarks.model_zoo import MODELS
 from benchmarks.program_zoo import PROGRAMS
 from benchmarks.report import Column, Report
-from benchmarks.worker import Worker, measure_all
+from benchmarks.worker import Worker, measure_with, workers_for
 from benchmarks.workloads import WORKLOADS
 
 QUICK = ["--device", "cpu", "--no-inductor", "--backend", "aot_eager"]
@@ -218,9 +218,10 @@ def once_there_is(path):
 def test_a_slow_case_need_not_hold_back_the_next(tmp_path):
     cases = {"slow": partial(once_there_is, tmp_path / "quick"), "quick": dict}
     rows = []
-    for row in measure_all("cpu", 2, cases, pause=False, in_order=False):
-        rows.append(row)
-        (tmp_path / row["name"]).touch()
+    with workers_for("cpu", 2) as workers:
+        for row in measure_with(workers, cases, pause=False, in_order=False):
+            rows.append(row)
+            (tmp_path / row["name"]).touch()
     assert rows == [{"name": "quick"}, {"name": "slow"}]
 
 
