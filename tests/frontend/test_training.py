@@ -1,6 +1,7 @@
 import copy
 import gc
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +9,9 @@ import torch.nn.functional as F
 from frontend.checking import check_gradients, compiled, normal
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+from fusewright.frontend.backend import compile_module
+from fusewright.frontend.settings import Settings
 
 DTYPES = [torch.float32, torch.bfloat16]
 
@@ -271,3 +275,29 @@ def test_clipping_gradients(device):
     torch.testing.assert_close([p.grad for p in mine], [p.grad for p in theirs])
     assert report.kernels
     assert not report.fallbacks
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_cumprod_with_any_number_of_zeros(dtype, device):
+    def products(x):
+        return x.cumprod(1), torch.cumprod(x, dim=-1), x.cumprod(axis=0)
+
+    x = normal(5, 9, 3)
+    x[0, 0, 0] = x[1, 8, 1] = x[2, 3] = x[3, 2:4, 2] = x[3, 6, 2] = 0
+    check_gradients(products, x.to(device, dtype))
+
+
+def test_the_gradient_of_cumprod_does_not_grow_with_its_axis():
+    def steps(length):
+        graphs = []
+
+        def keep(plan, _):
+            graphs.append(plan)
+
+        torch.compiler.reset()
+        backend = partial(compile_module, settings=Settings(), observer=keep)
+        x = torch.rand(3, length, requires_grad=True)
+        torch.compile(lambda x: x.cumprod(1), backend=backend)(x).sum().backward()
+        return [len(plan.steps) for plan in graphs]
+
+    assert steps(40) == steps(80) and len(steps(40)) == 2

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from fusewright.aten.attention import attend
+from fusewright.aten.cumprod import cumprod
 from fusewright.aten.resize import interpolate, upsample_bilinear
 from fusewright.errors import InputError
 from fusewright.torch_private import shapes, tracing
@@ -38,6 +39,8 @@ def _dtype_checked(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {
     F.scaled_dot_product_attention: attend,
+    torch.cumprod: cumprod,
+    Tensor.cumprod: cumprod,
     F.interpolate: interpolate,
     F.upsample: interpolate,
     F.upsample_nearest: interpolate,
@@ -51,11 +54,15 @@ def substitute_calls(module: fx.GraphModule) -> None:
     for part in module.modules():
         if not isinstance(part, fx.GraphModule):
             continue
-        calls = [x for x in part.graph.nodes if x.target in SUBSTITUTES]
+        calls = [x for x in part.graph.nodes if _called(x) in SUBSTITUTES]
         for call in calls:
             with part.graph.inserting_before(call):
-                new = part.graph.call_function(SUBSTITUTES[call.target], call.args, call.kwargs)
+                new = part.graph.call_function(SUBSTITUTES[_called(call)], call.args, call.kwargs)
             call.replace_all_uses_with(new, propagate_meta=True)
             part.graph.erase_node(call)
         if calls:
             part.recompile()
+
+
+def _called(node: fx.Node) -> Any:
+    return getattr(Tensor, str(node.target), None) if node.op == "call_method" else node.target
