@@ -152,3 +152,10 @@ def test_a_refusal_gives_its_reason(reason):
     kernels = kernels_of(REFUSALS[reason], whole(40, 64))
     assert len(kernels) == 2
     assert any(reason in refusal for kernel in kernels for refusal in kernel.refusals)
+
+
+@pytest.mark.parametrize(("copies", "count"), [(2, 1), (40, 2)])
+def test_a_row_of_lookups_is_not_gathered_again_for_many_copies(copies, count):
+    table, ids = whole(9), whole(30_000).long() + 4
+    kernels = kernels_of(lambda x, t, i: x * t[i], whole(copies, 30_000), table, ids)
+    assert len(kernels) == count

@@ -56,6 +56,8 @@ class _Expense:
     divisions: int
     work: int
     lookups: int
+    scattered: bool
+    """Whether each element of a row has a lookup of its own."""
     taps: int
     reads: dict[Value, int]
 
@@ -66,6 +68,8 @@ class Inliner:
         self._expenses: dict[Value, _Expense] = {}
         self._readers: dict[Value, int] = {}
         self._stretched: dict[Value, int] = {}
+        self._tiled: dict[Value, int] = {}
+        """As `_stretched`, but only where whole rows are repeated."""
         self._reread: dict[Value, int] = {}
         self._reduced: set[Value] = set()
         """Values that a reduction or a window reads, perhaps through views and casts."""
@@ -105,6 +109,8 @@ class Inliner:
         wasted = (self._reread[value] - count) * (expense.work + LOOKUP_WORK * expense.lookups)
         if wasted > max(MAX_REPEATED_WORK * count, MAX_REREAD_WORK):
             return False
+        if expense.scattered and self._tiled[value] > max(4 * count, MAX_REREAD_WORK):
+            return False
         repeated = count > 1 and stretched >= 4 * count and expense.work >= 16
         return not (repeated and stretched * expense.work > MAX_BROADCAST_WORK)
 
@@ -112,6 +118,8 @@ class Inliner:
         views = [user.results[0] for user in users if _is_plain_view(user)]
         self._readers[value] = len(users) - len(views) + sum(self._readers[v] for v in views)
         self._stretched[value] = max([_count(value), *(self._stretched[view] for view in views)])
+        rows = (view for view in views if view.shape[-1:] == value.shape[-1:] != (1,))
+        self._tiled[value] = max([_count(value), *(self._tiled[view] for view in rows)])
         self._copies[value] = max([1, *map(_taps, users), *(self._copies[view] for view in views)])
         rereads = sum(self._reread[view] for view in views)
         for user in users:
@@ -136,11 +144,18 @@ class Inliner:
         # A view of memory is free, but not worth computing elements that nobody reads.
         return view in self._needed and (shared or _count(operand) <= _count(view))
 
+    def _is_scattered(self, value: Value, in_memory: Container[Value]) -> bool:
+        if not isinstance(value.node.op, ops.Gather):
+            return False
+        table, *indices = value.node.operands
+        is_loaded = any(x in in_memory or self._expenses[x].reads for x in indices)
+        return is_loaded and len(indices) == table.rank
+
     def _expense(self, value: Value, in_memory: Container[Value]) -> _Expense:
         assert isinstance(value.node.op, ops.Map)
         depth, divisions, work, count = 0, 0, value.node.op.cost, _count(value)
         lookups, reads = int(isinstance(value.node.op, ops.Gather)), dict[Value, int]()
-        taps = value.node.op.reads_per_element
+        taps, scattered = value.node.op.reads_per_element, self._is_scattered(value, in_memory)
         # A gather or a cat that takes one value twice reads it at two indices.
         is_aligned = isinstance(value.node.op, ops.Elementwise | ops.Where)
         for operand in dict.fromkeys(value.node.operands) if is_aligned else value.node.operands:
@@ -151,9 +166,11 @@ class Inliner:
                 depth, work = max(depth, inner.depth), work + inner.work * _taps(value.node)
                 divisions, lookups = max(divisions, inner.divisions), lookups + inner.lookups
                 reads.update(inner.reads)
-                taps = max(taps, inner.taps)
+                taps, scattered = max(taps, inner.taps), scattered or inner.scattered
         capped = {x: min(size, count * x.dtype.itemsize) for x, size in reads.items()}
-        return _Expense(depth + 1, divisions + _divides(value), work, lookups, taps, capped)
+        return _Expense(
+            depth + 1, divisions + _divides(value), work, lookups, scattered, taps, capped
+        )
 
 
 def _taps(node: Node) -> int:
