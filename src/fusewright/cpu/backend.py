@@ -42,6 +42,7 @@ class CpuBackend:
         self.target = Target(
             vector_bytes=chosen.vector_bytes,
             has_simd_lanes=True,
+            permuted_lanes=8 if "avx2" in chosen.features else 0,
             traps_division_by_zero=True,
             scans_in_float64=True,
             generates_products=True,

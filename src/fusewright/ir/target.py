@@ -23,6 +23,8 @@ class Target:
     """Whether a block is many threads, as on a GPU. Otherwise it is one task."""
     has_simd_lanes: bool = False
     """Whether one instruction works on all lanes. If so, each lane keeps its own partial sum."""
+    permuted_lanes: int = 0
+    """One instruction orders this many lanes by a vector of indices, faster than a gather."""
     needs_early_reads: bool = False
     """Whether reads overlap only if all are issued before the first use, or any write."""
     has_async_copies: bool = False

@@ -97,6 +97,8 @@ class Compute:
 
     "bit_field" gives the 16-bit float whose bits are `(byte >> shift) & mask | bits`, on a GPU.
 
+    "permute" gives the lanes of its second operand that its first names, modulo their number.
+
     "opaque" is a copy that hides its operand, so that what is computed from it is not merged
     with the same work done earlier.
     """

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from fusewright.ir.scalar import Apply, Constant, Load, Scalar
+from fusewright.ir.symbolic import Axis
 from fusewright.loops.builder import InstructionBuilder, is_available
 from fusewright.loops.form import Immediate, Operand, Register
 from fusewright.loops.indices import Indices
@@ -15,8 +16,10 @@ from fusewright.loops.values import Values
 class SharingValues(Values):
     """Two taps at one place test the same edges, but list them differently, so masks are sets."""
 
-    def __init__(self, builder: InstructionBuilder, indices: Indices) -> None:
-        super().__init__(builder, indices)
+    def __init__(
+        self, builder: InstructionBuilder, indices: Indices, permuted: Axis | None
+    ) -> None:
+        super().__init__(builder, indices, permuted)
         self._conditions: dict[Operand, frozenset[Operand]] = {}
         self._reads: dict[object, Operand] = {}
 

@@ -17,6 +17,7 @@ from fusewright.loops.builder import InstructionBuilder, is_available
 from fusewright.loops.form import Address, Operand
 from fusewright.loops.indices import Indices
 from fusewright.loops.instances import Instance
+from fusewright.loops.permutes import read_nearby
 
 Operands: TypeAlias = tuple[Operand, ...]
 
@@ -24,7 +25,11 @@ Operands: TypeAlias = tuple[Operand, ...]
 class Values:
     """Emits each node once for each distinct view that an instance has of its axes."""
 
-    def __init__(self, builder: InstructionBuilder, indices: Indices) -> None:
+    def __init__(
+        self, builder: InstructionBuilder, indices: Indices, permuted: Axis | None = None
+    ) -> None:
+        """`permuted` is the vectorised loop, if the target can permute a vector of its length."""
+        self._permuted = permuted
         self.builder = builder
         self.indices = indices
         self.recall: Callable[[Scalar, Instance], Operand | None] = lambda *_: None
@@ -77,7 +82,8 @@ class Values:
         """The elements in memory. Where neighbouring lanes share one, it is read only once."""
         index = self._index(load.index, instance)
         if (count := self._packing(load, instance)) == 1:
-            return self.builder.read(self.address(load, instance))
+            nearby = self._read_nearby(load, index, instance)
+            return nearby or self.builder.read(self.address(load, instance))
         lookups = [self.of(lookup, instance) for lookup in load.lookups]
         mask = self._mask(load, instance)
         return self.builder.read(self.indices.packed(load.buffer, index, count, mask, lookups))
@@ -86,6 +92,15 @@ class Values:
         """What `read` gave, with one element in each lane."""
         count = self._packing(load, instance)
         return self.builder.shuffle([elements], [i // count for i in range(elements.lanes * count)])
+
+    def _read_nearby(self, load: Load, index: Int, instance: Instance) -> Operand | None:
+        if (lane := self._permuted) is None or load.lookups:
+            return None
+        builder, mask = self.builder, self._mask(load, instance)
+        if self.indices.lanes_of(index, [mask]) == 1:
+            return None
+        found = read_nearby(builder, self.indices, load.buffer, index, lane)
+        return found and builder.select(mask, found, builder.constant(0, load.dtype))
 
     def _packing(self, load: Load, instance: Instance) -> int:
         count = self.indices.packing(self._index(load.index, instance))

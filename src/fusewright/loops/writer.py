@@ -60,7 +60,9 @@ class NestWriter:
         lane = next(iter(nest.bound(Loop.VECTOR)), None)
         self._lanes_are_swept = lane is not None and nest.is_swept(lane)
         self._indices = Indices(builder, lane, nest.sizes, self._target.alignment)
-        self._values = (SharingValues if nest.is_jammed else Values)(builder, self._indices)
+        permuted = lane if lane is not None and lane.extent == self._target.permuted_lanes else None
+        kind = SharingValues if nest.is_jammed else Values
+        self._values = kind(builder, self._indices, permuted)
         self._instances = unroll(nest)
         self._rows = {instance.row: instance for instance in reversed(self._instances)}
         group = self._bind_parallel_loops(block)

@@ -23,6 +23,13 @@ def _minimum(a: Term, b: Term) -> Term:
     return b.differs(b).where(b, (b < a).where(b, a))
 
 
+def _permuted(picks: Term, vector: Term) -> Term:
+    """Eight lanes of at most 32 bits, on AVX2."""
+    words = vector.bits.convert("zext", torch.int32).view(torch.float32)
+    moved = picks.code.call("llvm.x86.avx2.permps", [words, picks], torch.float32, words.lanes)
+    return moved.bits.convert("trunc", vector.bits.dtype).view(vector.dtype)
+
+
 INDEX_ROUTINES: dict[str, Callable[[Term, Term], Term]] = {
     "index_add": operator.add,
     "index_mul": operator.mul,
@@ -60,6 +67,8 @@ def compute(function: str, operands: Sequence[Term], dtype: torch.dtype) -> Term
             return cast(first, dtype)
         case "bitcast":
             return first.view(dtype)
+        case "permute":
+            return _permuted(first, *rest)
         case "where":
             return first.where(*rest)
     operands = first.code.unified(operands)

@@ -15,9 +15,11 @@ from fusewright.kernel.stencils import Taps
 from fusewright.schedule.builder import ScheduleBuilder
 from fusewright.schedule.nest import Loop
 from fusewright.schedule.stencils import unroll_tile
+from fusewright.schedule.transforms import is_repeatable
 
 MOST_TILED_WORK = 128
 """A tile holds many copies of the body. Beside a longer one, a gather costs little."""
+MOST_UNROLLED_WORK = 128
 MOST_LANES = 16
 NEIGHBOURS = 4
 MOST_SHARED_TAPS = 27
@@ -41,7 +43,16 @@ def schedule_map(schedule: ScheduleBuilder, processor: Processor) -> None:
     if inner in colliding:
         tiling.distribute(schedule, outer, inner.extent)
         return
-    steps = tiling.vectorize(schedule, inner, *tiling.body_for(schedule, inner, processor))
+    lanes, copies = tiling.body_for(schedule, inner, processor)
+    if outer and _has_uneven_rows(part, lanes):
+        # A masked store in each row takes as long as the rest of a short one. Unrolled whole, the
+        # row's divisions and clamps fold into constants.
+        vectors, lane = schedule.overlap(inner, lanes)
+        schedule.bind(lane, Loop.VECTOR)
+        is_short = hint(vectors.extent) * tiling.work_along(part, inner) <= MOST_UNROLLED_WORK
+        steps = tiling.vectorize(schedule, vectors, 1, hint(vectors.extent) if is_short else copies)
+    else:
+        steps = tiling.vectorize(schedule, inner, lanes, copies)
     step = tiling.step_of(schedule)
     if outer and colliding.issuperset(outer):
         strips, _ = tiling.tile_evenly(schedule, steps, max(SCATTERED_COLUMNS // step, 1))
@@ -50,6 +61,14 @@ def schedule_map(schedule: ScheduleBuilder, processor: Processor) -> None:
         tiling.distribute(schedule, [steps], step)
         tiling.distribute(schedule, outer, inner.extent)
     tiling.unswitch_innermost(schedule)
+
+
+def _has_uneven_rows(part: Part, lanes: int) -> bool:
+    """Whether a read moves along static rows by no constant step, as in resizing and padding."""
+    inner = part.axes[-1]
+    is_uneven = any(not x.lookups and stride(x, inner) is None for x in part.find(Load))
+    is_long = isinstance(inner.extent, int) and inner.extent > lanes > 1
+    return is_uneven and is_long and is_repeatable(part)
 
 
 def _in_windows(schedule: ScheduleBuilder, processor: Processor, taps: Taps) -> bool:
