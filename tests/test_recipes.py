@@ -8,10 +8,7 @@ import torch
 
 PAGE = (Path(__file__).parents[1] / "docs" / "recipes.md").read_text()
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.usefixtures("_in_an_empty_folder", "_on_the_default_device"),
-]
+pytestmark = pytest.mark.usefixtures("_in_an_empty_folder", "_on_the_default_device")
 
 
 @pytest.fixture
@@ -45,6 +42,7 @@ def test_an_optimiser_follows_its_schedule_and_compiles_once(caplog):
     assert graphs == 1
 
 
+@pytest.mark.slow
 def test_trainer_trains_and_saves_a_lora(caplog):
     pytest.importorskip("peft")
     pytest.importorskip("accelerate")
@@ -62,6 +60,7 @@ def test_trainer_trains_and_saves_a_lora(caplog):
     assert graphs == 2  # A forward and a backward pass.
 
 
+@pytest.mark.slow
 def test_sentence_transformers_encodes_batches_of_any_length(caplog):
     pytest.importorskip("sentence_transformers")
     eager, ours, graphs = run("sentence-transformers", caplog)
