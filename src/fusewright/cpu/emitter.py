@@ -82,11 +82,11 @@ class _LlvmEmitter:
             case loops.Write(address, value, str() as function):
                 accesses.merge(function, memory.place(address), registers[value])
             case loops.Write(address, value):
-                memory.write(address, registers[value])
+                memory.write(address, value)
             case loops.Transposed():
                 memory.transfer(instruction)
             case loops.Copy(destination, source):
-                memory.write(destination, memory.read(source))
+                accesses.write(memory.place(destination), memory.read(source))
             case loops.Check(result, value, failed, fault):
                 code.leave_if(registers[failed].any(), int(fault))
                 registers[result] = registers[value]

@@ -8,6 +8,7 @@ displacements.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 
 from fusewright.cpu.offsets import Definitions
@@ -22,7 +23,7 @@ from fusewright.loops.form import (
 )
 
 FEWEST_COLUMNS = 5
-"""Narrower tiles lie so densely that strided accesses serve them better."""
+"""Narrower tiles lie so densely that strided accesses serve them better, if they have gaps."""
 
 
 def select_instructions(function: LoopFunction, definitions: Definitions) -> LoopFunction:
@@ -61,6 +62,9 @@ def _find_tiles(block: Block, definitions: Definitions) -> dict[int, Transposed 
     for group in groups.values():
         for run in _runs(group):
             positions, columns = zip(*run, strict=True)
+            is_wide = len(run) >= min(FEWEST_COLUMNS, columns[0].address.lanes)
+            if not (is_wide or _fills_its_rows(columns, definitions)):
+                continue
             conditions = [list(definitions.conditions(x.address.mask)) for x in columns]
             found |= dict.fromkeys(positions)
             found[(min if isinstance(columns[0], Read) else max)(positions)] = Transposed(
@@ -76,6 +80,12 @@ def _is_regular(access: Read | Write, definitions: Definitions) -> bool:
     return definitions.is_affine(offset) and (mask is None or definitions.is_index(mask))
 
 
+def _fills_its_rows(columns: Sequence[Read | Write], definitions: Definitions) -> bool:
+    """Whether these writes leave no gaps, so that they need none of the slow masked stores."""
+    is_whole = all(isinstance(x, Write) and x.address.mask is None for x in columns)
+    return is_whole and definitions.lane_step(columns[0].address.offset) == len(columns) > 1
+
+
 def _runs(group: list[tuple[int, Read | Write]]) -> list[list[tuple[int, Read | Write]]]:
     runs: list[list[tuple[int, Read | Write]]] = []
     following = None
@@ -85,4 +95,4 @@ def _runs(group: list[tuple[int, Read | Write]]) -> list[list[tuple[int, Read | 
             runs.append([])
         runs[-1].append(member)
         following = address.displacement + 1
-    return [run for run in runs if len(run) >= min(FEWEST_COLUMNS, run[0][1].address.lanes)]
+    return runs

@@ -10,13 +10,16 @@ import torch
 
 from fusewright.cpu.llvm import accesses
 from fusewright.cpu.llvm.accesses import Place
-from fusewright.cpu.llvm.code import Term
+from fusewright.cpu.llvm.code import Code, Term
 from fusewright.cpu.llvm.conversions import cast
 from fusewright.cpu.llvm.registers import Registers
+from fusewright.cpu.selection import FEWEST_COLUMNS
 from fusewright.ir import dtypes
 from fusewright.ir.rounding import power_of_two
-from fusewright.ir.scalar import Buffer
+from fusewright.ir.scalar import Buffer, Memory
 from fusewright.loops.form import Address, Operand, Read, Transposed, Write
+
+_CHOICES = ("where", "maximum", "minimum")
 
 
 class AccessWriter:
@@ -25,8 +28,10 @@ class AccessWriter:
     ) -> None:
         self._registers, self._code = registers, registers.code
         self._bases, self._streamed = bases, streamed
+        self._read: set[Buffer] = set()
 
     def read(self, address: Address) -> Term:
+        self._read.add(address.buffer)
         if (span := self._span(address)) is None:
             return accesses.read(self.place(address))
         place, picks = span
@@ -41,8 +46,14 @@ class AccessWriter:
         run = accesses.read(_with_hidden_mask(place))
         return self._code.shuffle(run, run, picks)
 
-    def write(self, address: Address, value: Term) -> None:
+    def write(self, address: Address, operand: Operand) -> None:
+        value, made = self._registers[operand], self._registers.definitions.get(operand)
         if (span := self._span(address)) is None:
+            # In place, LLVM makes a masked store of a choice that may keep the old element, as a
+            # ReLU does. On AMD's processors that is several times as slow as a plain store.
+            in_place = address.buffer in self._read and address.buffer.memory is Memory.GLOBAL
+            if in_place and made and made.function in _CHOICES:
+                value = _fenced(value)
             accesses.write(self.place(address), value)
         else:
             place, picks = span
@@ -60,9 +71,22 @@ class AccessWriter:
                 registers[access.result] = column
             return
         values = [registers[x.value] for x in tile.columns if isinstance(x, Write)]
+        if len(values) < min(FEWEST_COLUMNS, lanes):
+            return self._interleave(tile.columns[0].address, self._code.unified(values, lanes))
         columns = self._code.unified([*values, *[0] * (lanes - len(values))], lanes)
         for row, value in zip(self._rows(tile), _transpose(columns), strict=True):
             accesses.write(row, value)
+
+    def _interleave(self, address: Address, columns: Sequence[Term]) -> None:
+        """Up to four columns whose rows leave no gaps, as whole vectors."""
+        code, lanes, count = self._code, address.lanes, len(columns)
+        a, b, c, d = (*columns, *columns)[:4]
+        halves = code.shuffle(a, b, range(2 * lanes)), code.shuffle(c, d, range(2 * lanes))
+        start = self._registers.index(address.offset)
+        for first in range(0, count * lanes, lanes):
+            picks = [n % count * lanes + n // count for n in range(first, first + lanes)]
+            place = self._place(address, start + first, lanes, None)
+            accesses.write(place, code.shuffle(*halves, picks))
 
     def place(self, address: Address) -> Place:
         offset, registers = address.offset, self._registers
@@ -108,21 +132,30 @@ class AccessWriter:
         return reduce(Term.__and__, terms) if terms else None
 
 
+def _has_avx2_masks(code: Code, dtype: torch.dtype) -> bool:
+    return code.processor.is_x86 and not code.processor.has_avx512 and dtype.itemsize >= 4
+
+
+def _fenced(value: Term) -> Term:
+    """The same value, where LLVM cannot see how it was made. It costs no instruction."""
+    if value.lanes == 1 or not _has_avx2_masks(value.code, value.dtype):
+        return value
+    real = torch.float32 if value.dtype.itemsize == 4 else torch.float64
+    fenced = value.code.call("llvm.arithmetic.fence", [value.view(real)], real, value.lanes)
+    return fenced.view(value.dtype)
+
+
 def _with_hidden_mask(place: Place) -> Place:
     """For a read of which not every lane is used.
 
     On AVX2, LLVM 22.1 forgets the unused lanes of a constant mask and then takes them for true,
-    so that it reads memory where it should give zero. Its fence costs no instruction.
+    so that it reads memory where it should give zero.
     """
-    mask, processor = place.mask, place.offset.code.processor
-    is_native = processor.is_x86 and not processor.has_avx512 and place.dtype.itemsize >= 4
-    if mask is None or mask.lanes == 1 or not is_native:
+    mask = place.mask
+    if mask is None or mask.lanes == 1 or not _has_avx2_masks(mask.code, place.dtype):
         return place
     real = torch.float32 if place.dtype.itemsize == 4 else torch.float64
-    bits = mask.convert("sext", dtypes.of_bits(real)).view(real)
-    return replace(
-        place, mask=mask.code.call("llvm.arithmetic.fence", [bits], real, bits.lanes).bits < 0
-    )
+    return replace(place, mask=_fenced(mask.convert("sext", dtypes.of_bits(real))) < 0)
 
 
 def _transpose(vectors: Sequence[Term]) -> list[Term]:

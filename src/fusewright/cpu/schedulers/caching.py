@@ -5,7 +5,9 @@ from __future__ import annotations
 from fusewright.cpu.processor import CACHE_LINE, Processor
 from fusewright.cpu.schedulers.tiling import costly_nodes, elements
 from fusewright.ir.scalar import TRUE, Load
+from fusewright.ir.symbolic import substitute
 from fusewright.kernel.form import Store, stride
+from fusewright.kernel.stencils import Taps
 from fusewright.schedule.builder import ScheduleBuilder
 from fusewright.schedule.nest import Loop
 from fusewright.schedule.sweeps import count_sweeps, streamed_loads
@@ -13,6 +15,8 @@ from fusewright.schedule.sweeps import count_sweeps, streamed_loads
 WARMED_ROW_BYTES = 128 << 10
 """Fetching a longer row early pushes this one out of the cache, which only slow sweeps repay."""
 READ_AHEAD_BYTES = 2048
+WARMED_IMAGE_BYTES = 4 << 20
+"""A smaller image is still close at hand from the layer that made it."""
 
 
 def plan_traffic(schedule: ScheduleBuilder, processor: Processor) -> None:
@@ -30,6 +34,20 @@ def plan_traffic(schedule: ScheduleBuilder, processor: Processor) -> None:
             _warm_next_row(schedule)
         if not schedule.nest.warmed:
             _warm_just_ahead(schedule)
+
+
+def warm_windows(schedule: ScheduleBuilder, taps: Taps) -> None:
+    """Taps jump between pixels, which hides from the hardware that the image is read in order."""
+    places = {load.index for load in taps.loads}
+    first_to_read = [
+        load
+        for load in taps.loads
+        if all(substitute(load.index, {axis: axis + 1}) not in places for axis in taps.sliding)
+    ]
+    size = taps.loads[0].dtype.itemsize
+    read = elements(schedule.part.axes) * len(first_to_read) * size
+    for load in () if schedule.sizes.at_most(read, WARMED_IMAGE_BYTES) else first_to_read:
+        schedule.warm(load, 2 * READ_AHEAD_BYTES // size, 0)
 
 
 def _fills_lines(schedule: ScheduleBuilder, store: Store) -> bool:

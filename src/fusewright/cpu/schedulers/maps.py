@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from fusewright.cpu.processor import CACHE_LINE, Processor
-from fusewright.cpu.schedulers import tiling
+from fusewright.cpu.schedulers import caching, tiling
 from fusewright.cpu.schedulers.collisions import colliding_axes
 from fusewright.cpu.selection import FEWEST_COLUMNS
 from fusewright.ir.scalar import Load
@@ -84,6 +84,7 @@ def _in_windows(schedule: ScheduleBuilder, processor: Processor, taps: Taps) -> 
     tiling.distribute(schedule, outer, inner.extent * NEIGHBOURS)
     tiling.unswitch_innermost(schedule)
     schedule.jam()
+    caching.warm_windows(schedule, taps)
     return True
 
 
