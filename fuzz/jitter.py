@@ -96,6 +96,9 @@ class Jitter(TorchDispatchMode):
             # Eager adds in the order of the index's strides. Dense copies give the logical order.
             dense = tree_map_only(Tensor, lambda x: x.cpu().contiguous(), args)
             return func(*dense, **kwargs).to(args[0].device)
+        if "convolution" in str(func) and self._keeps_kernels:
+            # The library has other kernels, which add in other orders, for channels innermost.
+            return func(*tree_map_only(Tensor, _channels_last, args), **kwargs)
         unit = _unit(floats[0], func)
 
         def wide(spread: float) -> list[Any]:
@@ -126,6 +129,10 @@ class Jitter(TorchDispatchMode):
             return x.to(torch.float64, memory_format=torch.contiguous_format, copy=True)
         noise = torch.rand(x.shape, generator=self._generator, dtype=torch.float64).to(x.device)
         return x.double().contiguous() * (1 + (2 * noise - 1) * spread)
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    return x.movedim(1, -1).contiguous().movedim(-1, 1) if x.ndim > 2 else x
 
 
 def _error(x: Tensor, reference: Tensor) -> float:

@@ -18,7 +18,7 @@ from fusewright.fusion.pipeline import FusedKernel, fuse_graph
 from fusewright.kernel.sizes import SizeClass
 from fusewright.loops.variants import build_variant
 from fusewright.passes.pipeline import optimize
-from fusewright.schedule.builder import apply_text
+from fusewright.schedule.builder import Schedule, apply_text
 
 GPUS = {"H100": H100, "A100": A100, "A10": A10}
 
@@ -60,8 +60,9 @@ def described(graph, generator):
         variant = build_variant(kernel, SizeClass({}), generator)
         for launch in variant.launches:
             for schedule in launch.schedules:
-                again = apply_text(str(schedule), schedule.part, variant.sizes)
-                assert (again, again.nests) == (schedule, schedule.nests)
+                if isinstance(schedule, Schedule):  # That of attention is a few numbers, not steps.
+                    again = apply_text(str(schedule), schedule.part, variant.sizes)
+                    assert (again, again.nests) == (schedule, schedule.nests)
                 yield str(schedule)
             yield f"# source {hashlib.sha256(launch.source.encode()).hexdigest()[:16]}\n"
 

@@ -51,7 +51,9 @@ class StatementBuilder:
         return _LoweringSite(self, self.target, node.operands, index, mask)
 
     def element(self, value: Value, index: Index, mask: Scalar = TRUE) -> Scalar:
-        if mask.axes and _is_needless(mask, index, value.shape):
+        # A looked-up index is only checked, and so only in range, where the mask holds.
+        is_looked_up = any(not symbols(i).isdisjoint(self._lookups.values()) for i in index)
+        if mask.axes and not is_looked_up and _is_needless(mask, index, value.shape):
             mask = TRUE
         key = (value, index, mask)
         if key not in self._elements:
