@@ -22,3 +22,9 @@ def test_they_round_as_float32_would(cuda_target, function, dtype):
     allowed = 0.55 * limits.eps * exact.abs().clamp(min=limits.tiny) + lost
     assert torch.equal(actual.isnan(), x.isnan())
     assert ((actual - exact).abs() <= allowed)[~x.isnan()].all()
+
+
+def test_a_float32_result_keeps_the_exact_function(cuda_target):
+    x = torch.linspace(-6.5, -5.5, 64, device=cuda_target.device).bfloat16()
+    cuda_target.check(lambda x: torch.erf(x.float() * 0.5) + 1, x)
+    assert "shorten_functions" not in cuda_target.schedule

@@ -50,6 +50,23 @@ def test_an_infinity_stays_in_its_group_and_the_last_rows_get_their_epilogue(hop
     torch.testing.assert_close(products[0], grad[:70].T @ x[:70], atol=0.02, rtol=0.02)
 
 
+def test_a_single_group_stops_at_its_end(hopper):
+    a, b = matrix(hopper, 128, 64), matrix(hopper, 128, 64)
+    ends = torch.tensor([72], dtype=torch.int32, device=hopper.device)
+    (result,) = hopper.compile(lambda a, b, ends: F.grouped_mm(a.T, b, offs=ends))(a, b, ends)
+    torch.testing.assert_close(result, a[:72].T @ b[:72], atol=0.02, rtol=0.02)
+
+
+def test_products_of_the_same_rows_keep_their_own_groups(hopper):
+    def both(x, first, second, ends, other_ends):
+        return grouped(x, first, ends) * grouped(x, second, other_ends)
+
+    weights = (matrix(hopper, 2, 64, 64) for _ in "12")
+    ends = (torch.tensor([n, 128], dtype=torch.int32, device=hopper.device) for n in (40, 90))
+    hopper.check(both, matrix(hopper, 128, 64), *weights, *ends)
+    assert all(tiled(hopper))
+
+
 @pytest.mark.parametrize("ends", [(80, 40), (-1, 40), (40, 129)])
 def test_ends_that_do_not_rise_within_the_rows_are_refused(ends):
     target = Target("host-sm90")
@@ -71,6 +88,18 @@ def test_a_definition_gets_tiles_too(everywhere):
     (result,) = fd.execute(inputs)
     torch.testing.assert_close(result, grouped(x, weights, ends), atol=0.02, rtol=0.02)
     assert "multiply_tiles" in fd.last_cuda_code()
+
+
+def test_float16_rows_past_the_last_end_are_zero(everywhere):
+    x, weights = (matrix(everywhere, *x, dtype=torch.float16) for x in ((200, 64), (2, 72, 64)))
+    ends = torch.tensor([70, 150], dtype=torch.int32, device=everywhere.device)
+    inputs = [x, weights.mT, ends]
+    with FusionDefinition() as fd:
+        given = (fd.from_pytorch(t, static_sizes=True) for t in inputs)
+        fd.add_output(fd.ops.grouped_mm(*given))
+    (result,) = fd.execute(inputs)
+    torch.testing.assert_close(result, grouped(x, weights, ends), atol=0.005, rtol=0.005)
+    assert not result[150:].any() and "multiply_tiles" in fd.last_cuda_code()
 
 
 @pytest.mark.gpu

@@ -142,6 +142,32 @@ def test_an_argument_is_updated_in_place(hopper):
     assert tiled(hopper) == [True] and len(hopper.runners[0].kernel.buffers) == 3
 
 
+def doubles_its_residual(a, b, residual):
+    total = a @ b + residual
+    residual.mul_(2)
+    return total
+
+
+def replaces_its_residual(a, b, residual):
+    product, old = a @ b, residual * 1
+    residual.copy_(product)
+    return old.float() + product
+
+
+@pytest.mark.parametrize(
+    ("function", "columns", "splits"),
+    [(doubles_its_residual, 72, 2), (replaces_its_residual, 77, 1)],
+)
+def test_an_epilogue_reads_an_argument_before_it_is_overwritten(hopper, function, columns, splits):
+    a, b = matrix(hopper, 72, 136), matrix(hopper, 136, columns, transposed=True)
+    residual = matrix(hopper, 72, columns)
+    updated = residual.clone()
+    with with_shape(TileShape(128, 128, False, splits=splits)):
+        result = hopper.compile(function)(a, b, updated)
+    hopper.check_result(lambda *x: (function(*x), x[2]), (a, b, residual), (result, updated))
+    assert tiled(hopper)[0]
+
+
 @pytest.mark.parametrize("name", ["host-sm80", "host-sm90"])
 def test_other_gpus_and_unfit_operands_keep_the_library(name):
     target, depth = Target(name), 64 if name == "host-sm80" else 68

@@ -90,7 +90,7 @@ def _count(axes: Iterable[Symbol]) -> Int:
 
 
 def is_elementwise(product: TiledProduct) -> bool:
-    """Whether the epilogue is, apart from sums over all rows, which a later launch finishes."""
+    """Whether the epilogue has no reduction but sums over all rows, which a later launch ends."""
     part, totals = product.part, product.column_sums
     if any(
         x not in (*product.sums, *totals) for x in product.epilogue if isinstance(x, Reduce | Scan)

@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from fusewright import ops
 from fusewright.fusion.placement import LibraryNode, Placement
 from fusewright.fusion.segmenter import Segment
+from fusewright.ir import scalar
 from fusewright.ir.layout import is_dense
 from fusewright.ir.scalar import TRUE, Buffer, Load, Memory
+from fusewright.ir.symbolic import Axis
 from fusewright.kernel.form import Part, Store
 from fusewright.kernel.tiled_products import has_tiles
 
@@ -97,7 +99,13 @@ class _Planner:
         step = self._steps[number]
         assert isinstance(step, Segment)
         reads = [(p, x) for p in step.parts for x in p.find(Load) if x.buffer == donor]
-        summed = (x for r in part.reductions for x in r.over) if has_tiles(part) else ()
+        summed: set[Axis] = set()
+        if has_tiles(part):
+            # The stores of an epilogue are written one by one, and one that does not wait for the
+            # product may run in an earlier launch. So this one must itself need all the reads.
+            if not part.levels[store] or not {x for _, x in reads} <= set(scalar.walk([store])):
+                return False
+            summed.update(*(reduction.over for reduction in part.reductions))
         is_plain = not store.lookups and store.mask is TRUE
         covers = is_plain and store.axes == frozenset(part.axes).difference(summed)
         return covers and all(

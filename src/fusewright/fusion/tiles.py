@@ -105,7 +105,10 @@ class _Tiler:
         return {load.buffer for part in step.parts for load in part.find(Load)}
 
     def _first_read_by(self, segment: Segment) -> list[Step]:
-        """No product passes a fence, which may be the wait that it was meant to run under."""
+        """The recent products whose results no step reads before `segment`.
+
+        None is moved past a fence, which may wait for a transfer that the product should overlap.
+        """
         place, wanted, found = self._steps.index(segment), self._reads(segment), list[Step]()
         for step in reversed(self._steps[max(place - MAX_DELAY, 0) : place]):
             if isinstance(step, LibraryNode) and step.is_fence:
@@ -184,7 +187,7 @@ class _Tiler:
 
 
 def _tiled(part: Part, statements: Sequence[Statement]) -> Segment:
-    """Columns are the last of the kept axes, which partial sums then lie along too."""
+    """Columns come last among the result's axes, so that partial sums are stored row by row."""
     part = simplify_axes(part)
     if product := TiledProduct.of(part):
         last = product.row, product.column, product.depth

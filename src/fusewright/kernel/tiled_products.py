@@ -46,7 +46,7 @@ class TileOperand:
 
     @property
     def strides(self) -> dict[Axis, Int]:
-        """Along every axis and lookup of its index but `inner`, with `outer` first; 0 if uneven."""
+        """The stride of each axis and lookup but `inner`, `outer` first. It is 0 if it varies."""
         others = sorted(axes_of(self.load.index) - {self.inner, self.outer}, key=str)
         steps = {axis: coefficient(self.load.index, axis) for axis in (self.outer, *others)}
         return {axis: 0 if step is None else step for axis, step in steps.items()}
@@ -102,6 +102,8 @@ class TiledProduct:
         sums = tuple(r for r in part.find(Reduce) if r.combiner is TILED_DOT and _factors(r))
         if not sums or len({(r.over, _factors(r)[0]) for r in sums}) > 1:
             return None
+        if sum(r.combiner is GROUP for r in part.find(Reduce)) > 1:
+            return None  # A tile lies in one group, so all products must have the same ends.
         (depth,), (a, b), groups = sums[0].over, _factors(sums[0]), _groups(part, sums[0])
         kept = [x for x in part.axes if x is not depth and not (groups and x is groups.number)]
         in_right = b.axes - ({groups.divided} if groups else set())

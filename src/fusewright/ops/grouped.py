@@ -10,7 +10,7 @@ from torch import Tensor
 from fusewright.ir import scalar
 from fusewright.ir.graph import Node, TensorType, Value
 from fusewright.ir.scalar import Scalar
-from fusewright.ir.symbolic import Int, axes_of
+from fusewright.ir.symbolic import Int, at_most, axes_of
 from fusewright.library.grouped import grouped_product
 from fusewright.ops import elementwise as ew
 from fusewright.ops.base import Gradients, Site
@@ -34,7 +34,7 @@ class GroupedMatmul(DeclaredCall, Tileable):
     | `[g, m, k]` and `[k, n]` | `n`     | `[m, n]`    |
     | `[m, k]` and `[k, n]`    | `k`     | `[g, m, n]` |
 
-    Rows or columns past the last end are undefined.
+    Rows or columns past the last end are zero. In bfloat16 they are undefined, as in PyTorch.
     """
 
     @staticmethod
@@ -56,18 +56,24 @@ class GroupedMatmul(DeclaredCall, Tileable):
 
     def lower_in_tiles(self, site: Site) -> Scalar | None:
         a, b, ends = site.operands
-        if a.rank == 3 or ends.dtype is not torch.int32:
+        # Tiles find the ends in the reduction over the groups, and a single group has none.
+        if a.rank == 3 or ends.dtype is not torch.int32 or not at_most(2, ends.shape[0]):
             return None
         (k,), (*leading, m, n) = site.axes(a.shape[-1:]), site.index
         if leading:
             is_own = scalar.compare("eq", _group_of(site, k), site.position(leading[0]))
             total = tiled_dot(site.read(a, (m, k)), site.read(b, (k, n)), k, is_own)
         else:
-            # The rows past the last end may get any value, so they take the last group's.
+            # The rows past the last end have no weight, so they take the last group's.
             group = scalar.apply("minimum", _group_of(site, m), site.position(b.shape[0] - 1))
             weight = site.read(b, (site.lookup(group, b.shape[0]), k, n))
             total = tiled_dot(site.read(a, (m, k)), weight, k)
-        return scalar.cast(total, a.dtype)
+        result = scalar.cast(total, a.dtype)
+        if leading or a.dtype is torch.bfloat16:
+            return result
+        last = scalar.cast(site.read(ends, (ends.shape[0] - 1,)), torch.int64)
+        is_used = scalar.compare("lt", site.position(m), last)
+        return scalar.where(is_used, result, scalar.constant(0, a.dtype))
 
     def factors(self, node: Node) -> Factors:
         """The dim that is divided into groups stays whole."""

@@ -28,7 +28,10 @@ class ShortenFunctions(Rewrite):
     """Take a tanh that is rounded to 16 bits, and a 16-bit GELU's erf, from one exponential."""
 
     def apply(self, part: Part, sizes: SizeClass) -> Part:
-        return part.rewritten(_shortened)
+        # A value that reaches memory without being rounded to 16 bits would show the error.
+        unrounded = scalar.walk(part.stores, lambda node: node.dtype in HALVES)
+        exact = (x for x in unrounded if x.dtype not in HALVES and _shortened(x) is not None)
+        return part.rewritten(_shortened, known={x: x for x in exact})
 
 
 def _shortened(node: Scalar) -> Scalar | None:
@@ -55,14 +58,14 @@ def _is_narrow(x: Scalar) -> bool:
 
 
 def _tanh(x: Scalar) -> Scalar:
-    """It is right to 15 bits."""
+    """`1 - 2 / (exp(2x) + 1)`, which is right to 15 bits."""
     logistic = apply("approximate_reciprocal", apply("approximate_exp", x + x) + 1)
     is_small = scalar.compare("lt", apply("abs", x), LINEAR_TANH)
     return scalar.where(is_small, x, apply("fma", logistic, -2, 1))
 
 
 def _erf(x: Scalar) -> Scalar:
-    """It is within 2e-7 of the truth, which is all that a sum with 1 can show."""
+    """Its absolute error is under 2e-7, so it suits only an erf that is then added to 1."""
     size = apply("minimum", apply("abs", x), SATURATED_ERF)
     slope = scalar.constant(LOG_ERFC[0], x.dtype)
     for coefficient in LOG_ERFC[1:]:

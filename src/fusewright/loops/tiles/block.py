@@ -76,7 +76,8 @@ class _Consumer:
         zero = builder.constant(0, torch.float32)
         sums = tuple(builder.variable(zero, lanes) for _ in range(context.slabs))
         self._epilogue.warm(tile)
-        # Taking turns also keeps a consumer from waiting on a parity that is two laps old.
+        # A barrier's phase is one bit, so a consumer that ran two laps ahead of the ring would
+        # take an old stage for a full one. Waiting for its turn prevents that too.
         self._in_turn("named_barrier", TURNS + me, -tile.number)
         if context.product.has_ragged_rows:
             # A group's last tile often has no rows for its last slab.
@@ -105,7 +106,9 @@ class _Consumer:
         context, builder, stages = self._context, self._builder, self._stages
         turn = self._indices.named(self._indices.value(tile.turn + step), MANY)
         stages.ring.await_full(turn)
-        if not sums:  # Without products to keep its warps in step, one could miss a phase.
+        # Products keep a consumer's warps together. Without any, the stage could be released and
+        # filled again before a slow warp has seen it full.
+        if not sums:
             self._groups.call("named_barrier", IDLE + self._groups.consumer, WARPGROUP)
         elif stages.uses_threads:
             builder.intrinsic("fence_scratch")

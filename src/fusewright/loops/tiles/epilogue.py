@@ -84,7 +84,8 @@ class Epilogue:
                 for position, instance in enumerate(pairs, number * len(pairs)):
                     pair = self._builder.lanes(lanes, 2 * position, 2)
                     values.define(Component(total, 0), instance, pair)
-            if not product.rounded:  # Partial sums fill whole sectors as they lie.
+            # Four threads hold 32 adjacent bytes of float32 partial sums, so those skip scratch.
+            if not product.rounded:
                 for instance in pairs:
                     for store in product.part.stores:
                         values.write(store, instance, 2, None)
@@ -96,7 +97,7 @@ class Epilogue:
             self._write_chunks(tile, chunks)
 
     def _pairs(self, tile: Tile, slab: int) -> Iterator[Instance]:
-        """In the order of a product's lanes."""
+        """This thread's pairs of columns, in the order in which its registers hold their sums."""
         context, groups = self._context, self._context.groups
         row = context.first_row + slab * GROUP_ROWS + groups.warp * WARP_ROWS + groups.quad
         for column in range(0, context.shape.width, 8):

@@ -66,7 +66,7 @@ class Stages:
         """The copy engine would read into the next group, so threads copy a group's last step."""
         context, builder = self._context, self._context.builder
         is_ragged, values = self._product.has_ragged_depth, context.new_values(self._lane)
-        # A gather's indices are all read before the first is checked, or each would wait in turn.
+        # All of a gather's indices are read before any is checked, so that the reads overlap.
         for load, instance in self._steering(tile, 0, with_depth=False):
             values.of(load, instance)
         held = [builder.variable(values.of(*x)) for x in self._steering(tile, 0, with_depth=True)]
@@ -157,7 +157,7 @@ class Stages:
                 yield loops.Copy(place, source, fills=True)
 
     def _lines(self, number: int) -> list[Int]:
-        """Those that this thread helps to copy. Eight neighbours share each."""
+        """The lines of an operand that this thread helps to copy. Eight threads share each."""
         firsts = range(0, self._tile(0, number).rows, WARPGROUP // PIECES)
         return [first + self._context.groups.thread // PIECES for first in firsts]
 
