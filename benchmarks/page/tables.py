@@ -348,6 +348,16 @@ TABLES: dict[str, Table] = {
             "Speed-up": "{speedup_over_inductor:.2f}",
         },
     ),
+    "flex": plain(
+        "flex_gpu",
+        {
+            "Mask": "{label}",
+            "Device time, ms": "{inductor_device_ms:.2f} / {fusewright_device_ms:.2f}",
+            "Speed-up": "{device_speedup:.2f}",
+            "By the clock, ms": "{inductor_ms:.2f} / {fusewright_ms:.2f}",
+            "Peak, MiB": "{inductor_mib:.0f} / {fusewright_mib:.0f}",
+        },
+    ),
     "products": products,
     "attention": attention,
     "workloads": workloads,
