@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from fuzz.draft import Draft
 from fuzz.program import Kind
@@ -40,7 +40,10 @@ def linear(draft: Draft, x: str) -> str:
 
 def gate(draft: Draft, x: str) -> str:
     x, columns = _rows(draft, x), draft.rng.choice(COLUMNS)
-    weights = (_weight(draft, x, columns) for _ in range(2))
+    return gate_over(draft, x, (_weight(draft, x, columns) for _ in range(2)))
+
+
+def gate_over(draft: Draft, x: str, weights: Iterable[str]) -> str:
     first, second = (draft.add(f"F.linear({x}, {w})", Kind.SUMS) for w in weights)
     return draft.add(f"{first}.relu() * {second}", Kind.KINKS)
 

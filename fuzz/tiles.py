@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 
 from fuzz.draft import Draft
+from fuzz.products import gate_over
 from fuzz.program import Kind
 from fuzz.rehearsal import Unfit
 
@@ -41,9 +42,7 @@ def residual(draft: Draft, x: str) -> str:
 
 def gate(draft: Draft, x: str) -> str:
     x, columns = _rows(draft, x), draft.rng.choice(COLUMNS)
-    weights = (_weight(draft, x, columns) for _ in range(2))
-    first, second = (draft.add(f"F.linear({x}, {w})", Kind.SUMS) for w in weights)
-    return draft.add(f"{first}.relu() * {second}", Kind.KINKS)
+    return gate_over(draft, x, (_weight(draft, x, columns) for _ in range(2)))
 
 
 def gate_halves(draft: Draft, x: str) -> str:
