@@ -111,7 +111,8 @@ def milliseconds(calls: dict[str, timing.Call], device: str) -> Row:
     row: Row = {}
     for (name, call), times in zip(calls.items(), zip(*rounds, strict=True), strict=True):
         row[f"{name}_ms"] = statistics.median(times) * 1e3
-        row[f"{name}_device_ms"] = timing.device_seconds(call) * 1e3
+        timer = timing.busy_seconds if timing.waits_for_device(call) else timing.device_seconds
+        row[f"{name}_device_ms"] = timer(call) * 1e3
     return row
 
 

@@ -159,9 +159,8 @@ def _compare(
     if not plan.describe(inputs).kernels:
         return None
     calls = functools.partial(in_eager[0], *in_eager[1]), functools.partial(plan.run, *inputs)
-    for (
-        call
-    ) in calls:  # Eager too may compile or load a kernel, for which the others need not wait.
+    # Eager too may compile or load a kernel, for which the others need not wait.
+    for call in calls:
         call()
     with turns.own_turn():
         if options.check and _is_repeatable(plain):
@@ -169,23 +168,12 @@ def _compare(
             accuracy.check(plain, before, imported.results(list(plan.run(*inputs))))
         if options.device == "cpu":
             eager, ours = map(timing.fastest_seconds, calls)
-        elif _waits_for_device(calls[0]):
+        elif timing.waits_for_device(calls[0]):
             eager, ours = map(timing.busy_seconds, calls)
         else:  # Other workers make their samples meanwhile, which slows some rounds.
             rounds = [[timing.device_seconds(call, 2, 1) for call in calls] for _ in range(ROUNDS)]
             eager, ours = map(min, zip(*rounds, strict=True))
     return eager, ours
-
-
-def _waits_for_device(call: timing.Call) -> bool:
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        call()
-    except RuntimeError:
-        return True
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    return False
 
 
 def _is_repeatable(module: fx.GraphModule) -> bool:

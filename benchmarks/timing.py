@@ -82,6 +82,18 @@ def device_seconds(call: Call, calls: int = CALLS_PER_ROUND, rounds: int = ROUND
     return statistics.median(times)
 
 
+def waits_for_device(call: Call) -> bool:
+    """Such a call needs `busy_seconds`, since its host time cannot be hidden."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        call()
+    except RuntimeError:
+        return True
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return False
+
+
 def replay_seconds(call: Call, calls: int = CALLS_PER_GRAPH) -> float:
     """Device time within a CUDA graph of many calls, among which the graph's launch is shared."""
     stream = torch.cuda.Stream()

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 PAGE = (Path(__file__).parents[1] / "docs" / "recipes.md").read_text()
 
@@ -20,6 +21,13 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 def _on_the_default_device(request):
     if request.param == "cpu" and torch.cuda.is_available():
         pytest.skip("a recipe takes the GPU if there is one")
+
+
+def require_model(name):
+    try:
+        transformers.AutoConfig.from_pretrained(name)
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
 
 
 def run(heading, caplog, edit=lambda code: code):
@@ -46,6 +54,7 @@ def test_an_optimiser_follows_its_schedule_and_compiles_once(caplog):
 def test_trainer_trains_and_saves_a_lora(caplog):
     pytest.importorskip("peft")
     pytest.importorskip("accelerate")
+    require_model("distilbert/distilgpt2")
 
     def without_dropout(code):
         """Our random numbers are not eager's."""
@@ -63,6 +72,7 @@ def test_trainer_trains_and_saves_a_lora(caplog):
 @pytest.mark.slow
 def test_sentence_transformers_encodes_batches_of_any_length(caplog):
     pytest.importorskip("sentence_transformers")
+    require_model("sentence-transformers/all-MiniLM-L6-v2")
     eager, ours, graphs = run("sentence-transformers", caplog)
     torch.testing.assert_close(ours["embeddings"], eager["embeddings"])
     assert graphs == 1

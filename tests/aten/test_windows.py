@@ -209,6 +209,8 @@ def test_symbolic_sizes(front_end, device):
 
     first, second = normal(2, 3, 19, 22, device=device), normal(4, 3, 24, 17, device=device)
     if front_end == "trace":
+        if torch.__version__ < "2.13":  # Its rule for a pooling's size assumes each side's parity.
+            second = normal(4, 3, 27, 18, device=device)
         ours = fusewright.trace(function, first, dynamic=True)
     else:
         ours = compiled(function, dynamic=True)[0]

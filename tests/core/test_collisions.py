@@ -194,3 +194,10 @@ def test_a_column_sum_of_what_all_rows_share(target):
 
     at = torch.randint(7, (299, 216), device=target.device)
     target.check(function, target.randn(299, 7), at)
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_bags_from_a_table_of_no_width(mode):
+    table, at = torch.ones(2, 0, dtype=torch.bfloat16), torch.zeros(3, 4, dtype=torch.int64)
+    program = fusewright.trace(lambda table, at: F.embedding_bag(at, table, mode=mode), table, at)
+    assert program(table, at).shape == (3, 0)

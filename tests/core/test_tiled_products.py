@@ -253,4 +253,4 @@ def test_random_sizes_layouts_and_epilogues(hopper, seed):
 
     with mock.patch.object(TileProblem, "best", any_shape):
         hopper.check(lambda a, b, *rest: epilogue(a @ b, *rest), a, b, *others)
-    assert tiled(hopper)[0]
+    assert any(tiled(hopper))  # A kernel may pad an operand first.

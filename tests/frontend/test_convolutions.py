@@ -161,3 +161,21 @@ def test_a_saved_transpose_of_a_single_number(device):
         table, torch.zeros(2, device=device)
     ).sum().backward()
     assert table.grad.tolist() == [[0, 0], [0, 0], [1, 1]]
+
+
+def test_windows_that_read_only_padding_give_the_bias(device):
+    x, weight, bias = (
+        normal(*sizes, device=device) for sizes in ((8, 1, 3, 1), (3, 1, 1, 1), (3,))
+    )
+    y = compiled(lambda *inputs: F.conv2d(*inputs, (3, 2), 1, 2))[0](x, weight, bias)
+    assert y.equal(bias[:, None, None].expand(8, 3, 2, 2))
+
+
+@pytest.mark.slow
+def test_a_bias_whose_size_tracing_spells_as_a_side(device):
+    def function(x, weight, bias):
+        return F.conv2d(x, weight, bias, stride=(2, 7), groups=2)
+
+    inputs = [normal(*sizes, device=device) for sizes in ((2, 32, 2, 12), (2, 16, 2, 7), (2,))]
+    ours = compiled(function, dynamic=True)[0]
+    torch.testing.assert_close(with_gradients(ours)(*inputs), with_gradients(function)(*inputs))

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import torch
+
 from fusewright.ir import scalar
 from fusewright.ir.scalar import Apply, Load, Reduce, Scalar
 from fusewright.ir.symbolic import Axis, Int, coefficient, product, substitute
@@ -31,6 +33,8 @@ class Product:
     def of(part: Part) -> Product | None:
         sums = tuple(r for r in part.find(Reduce) if is_dot(r))
         if not sums or len({r.over for r in part.reductions}) > 1 or len(sums[0].over) > 1:
+            return None
+        if any(total.dtype is not torch.float32 for total in sums):
             return None
         (depth,), statistics = sums[0].over, tuple(r for r in part.find(Reduce) if r not in sums)
         left = frozenset().union(*(x.axes for x in (*statistics, *(factors(r)[0] for r in sums))))

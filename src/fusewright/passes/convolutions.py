@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from types import SimpleNamespace
 
 import torch
 
@@ -21,6 +22,7 @@ from fusewright.ir.symbolic import at_most, hint, product, symbols
 from fusewright.ir.target import Target, Targets
 from fusewright.ops.boundary import unpinned
 from fusewright.ops.calls import per_dim
+from fusewright.ops.movement import resized
 from fusewright.passes.convolution_forms import (
     VECTOR,
     ChannelsLast,
@@ -76,6 +78,17 @@ def _is_movable(node: Node, targets: Targets) -> bool:
         and targets(call.input.device).convolves_channels_last
         and all((x.dtype, x.device) == (call.input.dtype, call.input.device) for x in tensors)
         and all(0 not in x.shape for x in tensors)
+        and (targets(call.input.device).adds_bias_apart or _starts_on_the_image(call))
+    )
+
+
+def _starts_on_the_image(call: SimpleNamespace) -> bool:
+    """oneDNN crashes on a channels-last image with a bias, if its windows read only padding."""
+    sides, window = call.input.shape[2:], call.weight.shape[2:]
+    padding, dilation = (per_dim(field, len(sides)) for field in (call.padding, call.dilation))
+    return call.transposed or all(
+        at_most(edge, step * (taps - 1)) and at_most(-edge % step, side - 1)
+        for side, taps, edge, step in zip(sides, window, padding, dilation, strict=True)
     )
 
 
@@ -96,7 +109,8 @@ def _rebuilt(node: Node, op: ops.TorchCall, target: Target, planes: set[Value]) 
     wanted = [result.path[0] for result in op.returns]
     found = form.gradients(grad, x, weight, [position for position in wanted if position < 2])
     found[2] = ops.reduce("sum", grad, [0, *range(2, grad.rank)])
-    return [found[position] for position in wanted]
+    # Tracing may spell the gradient's channels in another way than the bias's.
+    return [resized(found[n], result.shape) for n, result in zip(wanted, node.results, strict=True)]
 
 
 def _form_for(

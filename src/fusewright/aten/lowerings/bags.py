@@ -95,7 +95,7 @@ def embedding_bag(
     padding: Int = -1,
 ) -> list[Value]:
     (count, width), on_cpu = call.shape, call.device.type == "cpu"
-    if indices.rank != 1 or not all(at_most(1, n) for n in (count, *indices.shape, *table.shape)):
+    if indices.rank != 1 or not all(at_most(1, n) for n in (count, *indices.shape, table.shape[0])):
         raise Unsupported
     bags, is_traced = _Bags.of(indices, offsets, count), call.node.meta.get(DIFFERENTIATED)
     is_small = at_most(indices.shape[0] * width, _FEW_ELEMENTS)
