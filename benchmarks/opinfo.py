@@ -41,6 +41,8 @@ from fusewright.runtime.driver import compile_graph
 
 LIMIT = 1.5
 ROUNDS = 5
+LONG_SECONDS = 0.05
+"""A call that takes longer is timed once, since all other workers wait meanwhile."""
 ELEMENTS = {"cuda": 1 << 25, "cpu": 1 << 21}
 PASSES = ("forward", "backward")
 COLUMNS = [
@@ -168,6 +170,8 @@ def _compare(
             accuracy.check(plain, before, imported.results(list(plan.run(*inputs))))
         if options.device == "cpu":
             eager, ours = map(timing.fastest_seconds, calls)
+        elif timing.elapsed_seconds(calls[0], "cuda") > LONG_SECONDS:
+            eager, ours = (timing.elapsed_seconds(call, "cuda") for call in calls)
         elif timing.waits_for_device(calls[0]):
             eager, ours = map(timing.busy_seconds, calls)
         else:  # Other workers make their samples meanwhile, which slows some rounds.
@@ -181,6 +185,10 @@ def _is_repeatable(module: fx.GraphModule) -> bool:
         torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
         for node in module.graph.nodes
     )
+
+
+def _slow_passes(row: Row) -> list[str]:
+    return [label for label in PASSES if row.get(f"{label}_ratio", 0) > LIMIT]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -205,15 +213,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
         conditions = describe_machine(options.device) | {"dtype": options.dtype}
         report = Report(options, conditions, COLUMNS, names)
         cases = {name: functools.partial(measure, name, options) for name in names}
+        doubted = {}
         for row in measure_with(workers, cases, pause=False, in_order=False):
-            if len(row) > 1:
+            if options.jobs > 1 and ("error" in row or _slow_passes(row)):
+                doubted[row["name"]] = cases[row["name"]]
+            elif len(row) > 1:
                 report.add(row)
+        # Another worker's samples can hold the device for a millisecond, so now all take turns.
+        for row in measure_with(workers, doubted, in_order=False):
+            report.add(row)
     status = report.finish()
     slow = [
         (row[f"{label}_ratio"], f"{row['name']}, {label}: {row[f'{label}_shapes']}")
         for row in report.rows
-        for label in PASSES
-        if row.get(f"{label}_ratio", 0) > LIMIT
+        for label in _slow_passes(row)
     ]
     print(f"{len(report.rows)} ops were tried; {len(slow)} passes take over {LIMIT} times as long")
     for ratio, description in sorted(slow, reverse=True):

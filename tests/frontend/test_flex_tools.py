@@ -127,7 +127,8 @@ def test_more_tiles_compile_no_more_kernels(device, caplog):
 
     ours = compiled(attend, dynamic=True)[0]
     with caplog.at_level(logging.INFO, "fusewright"):
-        for length in (256, 1024):
+        # The first two make Dynamo's graph general, and leave the GPU's classes of short rows.
+        for length in (256, 1024, 2048):
             caplog.clear()
             inputs = operands(device, lengths=(length, length))
             actual = ours(*inputs, capped, block_mask(band, (1, 1, length, length), device))

@@ -333,6 +333,33 @@ def test_pytorchs_backward_kernel_takes_what_ours_saved(learns_bias, device, sho
 
 
 @slow_on_the_cpu
+@pytest.mark.parametrize(
+    ("counts", "lengths", "width", "dynamic"),
+    [
+        ((2, 1), (300, 300), 64, False),
+        pytest.param((2, 2), (256, 256), 40, True, marks=pytest.mark.slow),
+        pytest.param((1, 1), (140, 400), 64, False, marks=pytest.mark.slow),
+        pytest.param((1, 1), (400, 140), 32, False, marks=pytest.mark.slow),
+        pytest.param((1, 1), (129, 129), 192, False, marks=pytest.mark.slow),
+    ],
+)
+def test_the_gradient_of_causal_attention(
+    counts, lengths, width, dynamic, device, short_sequences, monkeypatch
+):
+    monkeypatch.setattr(tiled_attention, "CAUSAL_JOBS", 0)
+
+    def program(*inputs):
+        for x in inputs:
+            torch._dynamo.mark_static(x, 3)
+        return F.scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True)
+
+    inputs = heads(device, 2, counts, lengths, (width, width))
+    ours, report = compiled(program, dynamic=dynamic)
+    actual, eager = with_gradients(ours)(*inputs), with_gradients(program)
+    assert len(tiled_kernels(report)) == (width <= 128)
+    assert_accurate(actual, eager(*inputs), float64_reference(eager, inputs))
+
+
 def test_layers_share_the_marking_of_a_mask_at_symbolic_lengths(device, short_sequences):
     def program(q, k, v, mask):
         for _ in range(2):

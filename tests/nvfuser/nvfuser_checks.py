@@ -52,10 +52,10 @@ def assert_same(found, expected, **tolerances):
         )
 
 
-def run_both(fd, inputs, device):
+def run_both(fd, inputs, device, printed=None):
     """The outputs, which the printed form must repeat bit for bit and stride for stride."""
     outputs = fd.execute(inputs, device=device)
-    again = rebuilt(fd).execute(inputs, device=device)
+    again = (printed or rebuilt(fd)).execute(inputs, device=device)
     assert_same(again, outputs, rtol=0, atol=0)
     assert [x.stride() for x in again] == [x.stride() for x in outputs]
     return outputs

@@ -224,7 +224,8 @@ def test_random_graphs_survive_printing(device, seed):
             known.append(random_step(rng, fd.ops, *rng.choice(known[-2:])))
         for tensor, _ in known[-3:]:
             fd.add_output(tensor)
+    printed = rebuilt(fd)  # The first sizes choose the order of a sum, so both see the same ones.
     for number, x in enumerate(inputs):
         expected = [twin[number].to(device) for _, twin in known[-3:]]
-        assert_same(run_both(fd, [x.to(device)], device), expected)
+        assert_same(run_both(fd, [x.to(device)], device, printed), expected)
         assert_same(Replay(fd.fusion, [x.to(device)]).outputs, expected)

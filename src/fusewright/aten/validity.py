@@ -26,6 +26,8 @@ SMALL = 4096
 """A call whose tensors all have at most this many elements is tried at its own sizes."""
 _EXTREMES = (2**31 - 1, 1 - 2**31)
 """Stand for the values that a symbolic integer operand may have in later calls."""
+_NARROWER_ON_CUDA = re.compile("max_pool.d_with_indices|scatter_reduce|native_dropout_backward")
+"""The CPU's kernels of these take integers or bools that CUDA's do not."""
 _SCATTERED_VIEWS: dict[Any, Any] = {
     aten.slice_scatter.default: aten.slice.Tensor,
     aten.select_scatter.default: aten.select.int,
@@ -37,17 +39,22 @@ def eager_refusal(node: fx.Node) -> str | None:
     """The message with which eager's kernel refuses the call, if it does."""
     if node.target in _SCATTERED_VIEWS:
         return _misfit(node)
-    if not _is_worth_trying(node.target):
+    is_doubtful = bool(_NARROWER_ON_CUDA.search(str(node.target))) and _takes_integers(node)
+    if not (is_doubtful or _is_worth_trying(node.target)):
         return None
     trial = _Trial(node)
     for extreme in (None, *_EXTREMES) if trial.has_symbolic_operand else (None,):
         # The CPU goes first, because the first launch of a CUDA kernel takes milliseconds.
         error = trial.error("cpu", extreme)
-        if error and trial.device.type != "cpu":
+        if (error or is_doubtful) and trial.device.type != "cpu":
             error = trial.error(None, extreme) if torch.cuda.is_available() else None
         if error and not trial.has_broken_sizes(extreme):
             return error
     return None
+
+
+def _takes_integers(node: fx.Node) -> bool:
+    return not node.all_input_nodes[0].meta["val"].is_floating_point()
 
 
 def _misfit(node: fx.Node) -> str | None:

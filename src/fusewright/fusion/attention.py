@@ -85,7 +85,7 @@ class _Pass:
         # A row that sees no key gives zeros.
         is_hidden, zero = scalar.compare("eq", total, 0), scalar.constant(0, torch.float32)
         output = self._sum(self._v, peak) * scalar.where(is_hidden, zero, 1 / total)
-        if self._op.adds_bias:
+        if not self._op.is_flex:
             # PyTorch's backward kernels need a finite number for such a row.
             highest = peak * unit
             lse = scalar.where(is_hidden, zero, highest + scalar.apply("log", total))
@@ -139,7 +139,7 @@ class _Pass:
         if self._op.adds_bias and changed is not self._score:
             return (changed - lse) * (1 / LN2)  # Both may be near the lowest float.
         inner, unit = without_factor(changed)
-        offset = lse * (-1 / LN2) if self._op.adds_bias else -lse
+        offset = -lse if self._op.is_flex else lse * (-1 / LN2)
         return scalar.apply("fma", inner, unit / LN2, offset)
 
     def _seen(self, kinds: Value | None, lists: Sequence[Value]) -> Scalar:

@@ -45,11 +45,11 @@ class SizeClass:
             step += octave // (1 if octave < 512 else 2 if octave < 2048 else 4)
         return step
 
-    def rough(self, value: Int, limit: int) -> int:
-        """`min(value, limit)`; for a symbolic value, to within a factor of 4 above it."""
+    def rough(self, value: Int, limit: int, least: int = 1) -> int:
+        """`min(value, limit)`; for a symbolic value, up to 4 times as much, and `least` or more."""
         if isinstance(value, int):
             return min(value, limit)
-        while limit > 1 and self.at_most(value, limit // 4):
+        while limit > least and self.at_most(value, limit // 4):
             limit //= 4
         return max(limit, 1)
 

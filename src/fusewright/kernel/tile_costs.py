@@ -25,15 +25,15 @@ MERGE_RATE = 15
 
 # The figures below are fitted to `python -m benchmarks.tiles --shapes`.
 LAUNCH = 3000
-FIRST_STAGE = 500
-CLUSTER_START = 1700
+FIRST_STAGE = 400
+CLUSTER_START = 1950
 TILE_OVERHEAD = 200
-INSTRUCTION = 0.7
-BYTE = 4.0
+INSTRUCTION = 0.64
+BYTE = 3.75
 """What an epilogue takes for each of these, for 128 results."""
-LONE_WARP = 1.1
+LONE_WARP = 1.08
 """A consumer that has a tile to itself cannot issue in every cycle, and takes this much longer."""
-HIDDEN_SHARE = 0.45
+HIDDEN_SHARE = 0.5
 """Of an epilogue that runs under products, since both draw on the same power and scratch."""
 MEMORY_SHARE = 0.12
 """The same for the time that memory is busy."""
@@ -76,15 +76,15 @@ class TileShape:
 SHAPES = {
     TileShape(128, 256, False): 1.0,
     TileShape(256, 128, False): 1.005,
-    TileShape(128, 192, True): 1.02,
-    TileShape(128, 128, True): 1.07,
+    TileShape(128, 192, True): 1.015,
+    TileShape(128, 128, True): 1.04,
     TileShape(128, 192, False): 1.035,
     TileShape(128, 128, False): 1.085,
-    TileShape(64, 256, True): 1.12,
+    TileShape(64, 256, True): 1.09,
     TileShape(128, 64, True): 1.3,
     TileShape(128, 128, True, 3): 1.085,
-    TileShape(192, 192, False, 3): 1.02,
-    TileShape(192, 128, False, 3): 1.06,
+    TileShape(192, 192, False, 3): 1.0,
+    TileShape(192, 128, False, 3): 1.03,
     TileShape(64, 192, True): 1.16,
     TileShape(64, 128, True): 1.3,
 }
@@ -151,10 +151,10 @@ class TileProblem:
             if shape.width % (64 * self.sums) or (is_tight and not is_light) or is_crowded:
                 continue
             yield shape
-            if not self.row_groups and not self.gathers[1]:
-                yield replace(shape, cluster_rows=2)
-            if not self.gathers[0]:
-                yield replace(shape, cluster_columns=2)
+            down = [replace(shape, cluster_rows=2)] * (not (self.row_groups or self.gathers[1]))
+            across = [replace(shape, cluster_columns=2)] * (not self.gathers[0])
+            # The first wins a tie, and square tiles do a little better side by side.
+            yield from across + down if shape.height == shape.width else down + across
             for splits in SPLITS if is_plain else ():
                 if self.depth >= splits * SHORTEST_SPLIT:
                     yield replace(shape, splits=splits)

@@ -41,16 +41,18 @@ class TiledAttention(LibraryCall):
     own_operands: int
     """How many `op` has."""
     has_kinds: bool = False
+    is_flex: bool = True
+    """If not, it stands for `scaled_dot_product_attention`, whose log-sum-exp is not divided by
+    `ln 2`."""
     adds_bias: bool = False
-    """Whether it stands for attention with a mask tensor. The score function then adds a bias that
-    is zero in full tiles, and the log-sum-exp is not divided by `ln 2`."""
+    """Whether the score function only adds a mask tensor, which is zero in full tiles."""
     terms: tuple[bool, ...] = ()
     """Further results: a term of a captured tensor's gradient for each score, or for each query
     where this says that they are summed over the keys."""
 
     @property
     def name(self) -> str:
-        return self.op.name.removeprefix("flex_" if self.adds_bias else "")
+        return self.op.name.removeprefix("" if self.is_flex else "flex_")
 
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         q, k = operands[:2]
@@ -63,7 +65,7 @@ class TiledAttention(LibraryCall):
 
     def reference(self, *operands: Any) -> tuple[Tensor, ...]:
         own = list(operands[: self.own_operands])
-        if not self.adds_bias:
+        if self.is_flex:
             return *self.op.reference(*own), *self._dense_terms(own)
         if isinstance(self.op, FlexAttentionBackward):
             own[4] = own[4] / LN2

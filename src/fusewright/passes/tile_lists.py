@@ -62,6 +62,12 @@ def kinds_of_bias(bias: Value, lengths: Shape) -> Value:
     return ops.expand(kinds, (*kinds.shape[:2], *(ceil_divide(n, TILE) for n in lengths)))
 
 
+def causal_kinds(lengths: Shape, device: torch.device) -> Value:
+    shape = (1, 1, *(ceil_divide(n, TILE) for n in lengths))
+    row, column = (ops.iota(shape, dim, device) for dim in (2, 3))
+    return _kinds(ew.le(column, row), ew.eq(column, row))
+
+
 def lists_of(kinds: Value) -> list[Value]:
     """For each row: the number of partial tiles, their positions, and the same for full ones."""
     shape, device = (2, *kinds.shape), kinds.device

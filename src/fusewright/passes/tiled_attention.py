@@ -1,10 +1,10 @@
-"""Chooses the attention that runs in generated tiles: FlexAttention, and attention with a mask."""
+"""Chooses the attention that runs in generated tiles: FlexAttention, masked and causal."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -13,7 +13,7 @@ from fusewright.ir.dtypes import HALVES, KERNEL_DTYPES
 from fusewright.ir.graph import HOST, Graph, Node, Value
 from fusewright.ir.layout import Shape, memory_order
 from fusewright.ir.rewrite import rewrite_with_origin
-from fusewright.ir.symbolic import at_most, ceil_divide, hint, symbol
+from fusewright.ir.symbolic import at_most, ceil_divide, hint, product, symbol
 from fusewright.ir.target import Targets
 from fusewright.ops import elementwise as ew
 from fusewright.ops.boundary import unpinned
@@ -24,7 +24,13 @@ from fusewright.ops.tiled_attention import LISTS, TILE, TiledAttention
 from fusewright.passes.capture_gradients import capture_gradient, capture_terms
 from fusewright.passes.composites import expand_composites
 from fusewright.passes.simplify import simplify
-from fusewright.passes.tile_lists import kinds_of_bias, kinds_of_blocks, kinds_of_tiles, lists_of
+from fusewright.passes.tile_lists import (
+    causal_kinds,
+    kinds_of_bias,
+    kinds_of_blocks,
+    kinds_of_tiles,
+    lists_of,
+)
 
 WIDTHS = range(32, 257, 8)
 """Of a head. The copy engine needs rows that are multiples of 16 bytes."""
@@ -32,6 +38,10 @@ MOST_NODES = 120
 """In a score function or a mask. Each is written out for every score that a thread holds."""
 SHORTEST_MASKED = 4 * TILE
 """With fewer queries or keys, too few tiles are empty or full to repay the marking of them."""
+WIDEST_CAUSAL = 128
+"""For wider heads, and in the forward pass, the library's causal kernels are as fast as ours."""
+CAUSAL_JOBS = 1.4
+"""Tiles of keys for each block. A block takes one through all its heads, so few leave some idle."""
 
 
 def generate_attention(graph: Graph, targets: Targets) -> Graph:
@@ -48,7 +58,8 @@ def generate_attention(graph: Graph, targets: Targets) -> Graph:
             return None
         if isinstance(node.op, FlexAttention | FlexAttentionBackward):
             return _flex(node.op, node.operands, checks)
-        return _masked(node, [bool(graph.users[x]) or x in graph.outputs for x in origin.results])
+        is_used = [bool(graph.users[x]) or x in graph.outputs for x in origin.results]
+        return _in_tiles(node, is_used, targets(node.operands[0].device).tile_blocks)
 
     if not chosen:
         return graph
@@ -119,38 +130,83 @@ def _functions(op: FlexAttention | FlexAttentionBackward, *terms: Graph) -> tupl
     return graphs if fit else ()
 
 
-def _masked(node: Node, is_used: Sequence[bool]) -> Sequence[Value] | None:
+@dataclass(frozen=True)
+class _Masking:
+    """How scores are hidden, in the terms of FlexAttention."""
+
+    score: Graph
+    mask: Graph
+    joint: Graph
+    kinds: Value
+    bias: tuple[Value, ...] = ()
+    """The tensor that the score function reads, if there is one."""
+
+
+def _in_tiles(node: Node, is_used: Sequence[bool], blocks: int) -> Sequence[Value] | None:
     """Either pass can be generated without the other, since both keep PyTorch's log-sum-exp."""
     op = node.op
     assert isinstance(op, ops.Attention | ops.AttentionBackward)
     is_backward = isinstance(op, ops.AttentionBackward)
-    masks = op.masks if isinstance(op, ops.AttentionBackward) else len(node.operands) - 3
-    if op.call is None or op.causal or op.dropout or masks != 1 or node.operands[3].rank > 4:
+    count = op.masks if isinstance(op, ops.AttentionBackward) else len(node.operands) - 3
+    q, k, v, *masks = map(unpinned, node.operands[: 3 + count])
+    if (
+        op.call is None
+        or op.dropout
+        or count + op.causal != 1
+        or (is_backward and any(is_used[3:]))
+    ):
         return None
-    q, k, v, mask = map(unpinned, node.operands[:4])
-    lengths, (source, as_bias) = (q.shape[2], k.shape[2]), _source_of(mask)
-    source = ops.reshape(source, (*[1] * (4 - source.rank), *source.shape))
-    # A bias for each head, such as a table of positions, is seldom zero over a whole tile.
-    if source.shape[1] != 1 or min(map(hint, lengths)) < SHORTEST_MASKED:
+    if min(hint(q.shape[2]), hint(k.shape[2])) < SHORTEST_MASKED:
         return None
-    if mask.dtype is torch.bool or (is_backward and any(is_used[3:])):
+    if not (masking := _by_bias(q, k, *masks) if masks else _causal(op, q, k, v, blocks)):
         return None
-    scores = zip(source.shape, (*q.shape[:3], k.shape[2]), strict=True)
-    source = resized(source, [1 if own == 1 else whole for own, whole in scores])
-    score, shows_all, joint = _subgraphs(source, as_bias)
     scale = 1 / math.sqrt(hint(q.shape[3])) if op.scale is None else op.scale
-    fields, orders = (score, shows_all, scale, None), tuple(map(memory_order, op.call.strides[:3]))
+    fields = masking.score, masking.mask, scale, None
+    orders = tuple(map(memory_order, op.call.strides[:3]))
     flex: FlexAttention | FlexAttentionBackward = FlexAttention(*fields, orders[:1])
     own = [q, k, v]
     if is_backward:
-        flex = FlexAttentionBackward(*fields, orders, joint, ())
-        own += _rows(op.call, node, (*q.shape[:3], v.shape[3]))
-    lists = _lists(kinds_of_bias(as_bias(source), lengths), is_backward)
-    tiled = TiledAttention(flex, _functions(flex), len(own) + 1, adds_bias=True)
-    found = list(tiled.results(*own, source, *lists))
+        flex = FlexAttentionBackward(*fields, orders, masking.joint, ())
+        own += _rows(op.call, node, 3 + count, (*q.shape[:3], v.shape[3]))
+    own += masking.bias
+    tiled = TiledAttention(flex, _functions(flex), len(own), is_flex=False, adds_bias=bool(masks))
+    found = list(tiled.results(*own, *_lists(masking.kinds, is_backward)))
     if not is_backward:
         found[1:] = [_as_saved(found[1], node.results[1].shape)] if is_used[1] else []
     return _as_results(op.call, node, found, is_used)
+
+
+def _causal(
+    op: ops.Attention | ops.AttentionBackward, q: Value, k: Value, v: Value, blocks: int
+) -> _Masking | None:
+    is_narrow = at_most(q.shape[3], WIDEST_CAUSAL) and at_most(v.shape[3], WIDEST_CAUSAL)
+    is_shifted = op.bottom_right and q.shape[2] != k.shape[2]
+    is_spread = hint(product(k.shape[:3])) >= CAUSAL_JOBS * blocks * TILE
+    if not (isinstance(op, ops.AttentionBackward) and is_narrow and is_spread) or is_shifted:
+        return None
+    inputs = score, grad, _, _, query, key = _score_inputs(q.device)
+    unchanged, mask, joint = (Graph(inputs, (x,)) for x in (score, ew.le(key, query), grad))
+    return _Masking(unchanged, mask, joint, causal_kinds((q.shape[2], k.shape[2]), q.device))
+
+
+def _by_bias(q: Value, k: Value, mask: Value) -> _Masking | None:
+    if mask.rank > 4 or mask.dtype is torch.bool:
+        return None
+    source, as_bias = _source_of(mask)
+    source = ops.reshape(source, (*[1] * (4 - source.rank), *source.shape))
+    # A bias for each head, such as a table of positions, is seldom zero over a whole tile.
+    if source.shape[1] != 1:
+        return None
+    scores = zip(source.shape, (*q.shape[:3], k.shape[2]), strict=True)
+    source = resized(source, [1 if own == 1 else whole for own, whole in scores])
+    kinds = kinds_of_bias(as_bias(source), (q.shape[2], k.shape[2]))
+    return _Masking(*_subgraphs(source, as_bias), kinds, (source,))
+
+
+def _score_inputs(device: torch.device) -> tuple[Value, ...]:
+    """A score, its gradient, and its batch, head, query and key."""
+    kinds = [torch.float32] * 2 + [torch.int64] * 4
+    return tuple(ops.tensor_input("scalar", (), dtype, device) for dtype in kinds)
 
 
 def _source_of(mask: Value) -> tuple[Value, Callable[[Value], Value]]:
@@ -173,8 +229,7 @@ def _source_of(mask: Value) -> tuple[Value, Callable[[Value], Value]]:
 
 def _subgraphs(source: Value, as_bias: Callable[[Value], Value]) -> tuple[Graph, Graph, Graph]:
     """The score function, the mask and the gradient of FlexAttention that adds this bias."""
-    device, kinds = source.device, [torch.float32] * 2 + [torch.int64] * 4
-    score, grad, *index = (ops.tensor_input("scalar", (), dtype, device) for dtype in kinds)
+    device, (score, grad, *index) = source.device, _score_inputs(source.device)
     shape = [n if isinstance(n, int) else symbol(f"mask{i}", 1) for i, n in enumerate(source.shape)]
     table = ops.tensor_input("mask", shape, source.dtype, device)
     places = [ops.full_like(i, 0) if n == 1 else i for i, n in zip(index, shape, strict=True)]
@@ -183,9 +238,9 @@ def _subgraphs(source: Value, as_bias: Callable[[Value], Value]) -> tuple[Graph,
     return Graph(inputs, (score + bias,)), Graph(inputs, (is_seen,)), Graph(inputs, (grad,))
 
 
-def _rows(call: ops.TorchCall, node: Node, shape: Shape) -> list[Value]:
-    """The output's gradient, the log-sum-exp and `delta`."""
-    grad, output = (resized(unpinned(x), shape) for x in node.operands[4:6])
+def _rows(call: ops.TorchCall, node: Node, first: int, shape: Shape) -> list[Value]:
+    """The output's gradient, which is operand `first`, the log-sum-exp and `delta`."""
+    grad, output = (resized(unpinned(x), shape) for x in node.operands[first : first + 2])
     lse = unpinned(call.named(node).logsumexp)
     lse = resized(ops.reshape(lse, lse.shape[:3]), shape[:3])
     return [grad, lse, ops.reduce("sum", ops.widen(output) * ops.widen(grad), [3])]

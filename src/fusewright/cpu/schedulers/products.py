@@ -60,7 +60,7 @@ def schedule_product(schedule: ScheduleBuilder, processor: Processor) -> bool:
     schedule.keep_integers(in_pairs=False)
     sizes, product = schedule.sizes, Product.of(schedule.part)
     assert product is not None
-    lanes, depth = processor.vector_bytes // 4, sizes.rough(product.depth.extent, 1 << 30)
+    lanes, depth = processor.vector_bytes // 4, sizes.rough(product.depth.extent, 1 << 30, CHAIN)
     height = sizes.rough(extent_of(product.rows), MOST_ROWS)
     tile = _register_tile(product, height, processor)
     step = tile[1] * (lanes if product.runs_along_columns else 1)

@@ -20,6 +20,8 @@ from fusewright.schedule.nest import WARP
 
 BAND_BYTES = 24 << 20
 """The heads that are under way together should stream no more than this, to stay in L2."""
+BAND_JOBS = 3
+"""For each block. With fewer, the longest jobs of the last band would end long after the rest."""
 
 
 def count_jobs(attention: AttentionPass) -> Int:
@@ -82,6 +84,7 @@ class Producer:
         line = sum(2 * hint(attention.width_of(x).extent) for x in attention.streamed)
         most = BAND_BYTES // line // attention.column.extent
         most = most // attention.group if attention.is_transposed else most * attention.group
+        most = maximum(most, ceil_divide(BAND_JOBS * self._blocks, tiles))
         band = ceil_divide(heads, ceil_divide(heads, maximum(most, 1)))
         first = block.named(number // (band * tiles) * band, heads)
         within = block.named(number - first * tiles, MANY)
