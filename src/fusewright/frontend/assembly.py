@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from fusewright.frontend.graph_cache import Traced
 from fusewright.frontend.input_views import viewing_inputs
 from fusewright.frontend.linear_loss.matching import chunk_linear_losses
 from fusewright.frontend.settings import Settings
+from fusewright.frontend.unused_results import omitting_zero_gradients
 from fusewright.runtime.executable import Arguments
 from fusewright.runtime.labels import Place
 from fusewright.runtime.overlap import OverlapError
@@ -109,6 +111,7 @@ def trace_module(
         )
     if not needs_wrapper:
         return Assembly(graphs[0].as_function(), graphs, None, is_whole=True)
+    wrapped = omitting_zero_gradients(wrapped) if training else wrapped
     run = _in_order_on_overlap(wrapped, lambda: module, name)
     return Assembly(run, graphs, recorded[-1] if recorded else None, is_whole=bool(recorded))
 
@@ -127,18 +130,25 @@ def assemble(
     if traced.wrapper is None:
         return graphs[0].as_function()
     wrapped = wrappers.rebuilt(traced.wrapper, *map(_boxed, graphs))
+    wrapped = omitting_zero_gradients(wrapped) if len(graphs) > 1 else wrapped
     return _in_order_on_overlap(wrapped, module, name)
 
 
 def _boxed(graph: CompiledGraph) -> Boxed:
-    run = viewing_inputs(graph.as_boxed(), graph.role.input_views)
     if graph.role.arguments is not Arguments.SAVED:
-        return dynamo.boxed(run)
+        return dynamo.boxed(viewing_inputs(graph.as_boxed(), graph.role.input_views))
+
+    @functools.cache
+    def run_without(absent: tuple[int, ...]) -> Boxed:
+        return (graph.without_inputs(absent) if absent else graph).as_boxed()
 
     # Autograd calls this with no guards, so Dynamo or autocast may be active at the time.
     def without_modes(arguments: list[Any]) -> list[Any]:
+        absent = graph.absent_gradients(arguments)
+        for position in reversed(absent):
+            del arguments[position]
         with torch_private.without_autocast():
-            return run(arguments)
+            return run_without(absent)(arguments)
 
     return dynamo.boxed(torch.compiler.disable(without_modes))
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import logging
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -22,7 +23,8 @@ from fusewright.debug.subject import AtenGraph
 from fusewright.errors import CompilerError, InputError
 from fusewright.frontend.repro import write_repro
 from fusewright.frontend.settings import Settings
-from fusewright.ir.graph import Graph
+from fusewright.frontend.unused_results import with_zeros
+from fusewright.ir.graph import HOST, Graph
 from fusewright.ops import LibraryCall
 from fusewright.runtime import plan_cache
 from fusewright.runtime.cuda_graphs import replayer_for
@@ -94,6 +96,8 @@ class CompiledGraph:
         self._module = module
         self._settings = settings
         self._observer = observer
+        self._is_as_traced = True
+        self._first_gradient = next(x for x in itertools.count() if x not in role.static_inputs)
         self._imported: Imported | None = None
         self._stored: StoredGraph | None = None
         self._given_plan: StoredPlan | None = None
@@ -137,6 +141,28 @@ class CompiledGraph:
             plan = self._found_plan(executable.graph)  # Modes may have changed since the call.
             key = plan_cache.plan_key(executable.graph, self._stored.identity(self._settings))
             return StoredPlan(key, dump_plan(plan))
+
+    def absent_gradients(self, arguments: Sequence[Any]) -> tuple[int, ...]:
+        """The tensors that autograd has left out of a backward pass's arguments."""
+        later = range(self._first_gradient, len(arguments))
+        if absent := [position for position in later if arguments[position] is None]:
+            with torch_private.real_tensors():
+                inputs = self._import().graph.inputs
+            return tuple(position for position in absent if inputs[position].device != HOST)
+        return ()
+
+    def without_inputs(self, absent: Sequence[int]) -> CompiledGraph:
+        """The same pass, for calls in which these arguments are zero and are not given."""
+        imported = self._import()
+        kept = (x for x in range(len(imported.graph.inputs)) if x not in absent)
+        static = frozenset(new for new, old in enumerate(kept) if old in self.role.static_inputs)
+        role = replace(self.role, static_inputs=static)
+        other = CompiledGraph(self._module, role, self.name, self._settings, self._observer)
+        other.name, other._moves, other._is_as_traced = self.name, self._moves, False
+        other._imported = replace(imported, graph=with_zeros(imported.graph, absent))
+        if self._stored is not None:
+            other.stored()
+        return other
 
     def as_function(self) -> Callable[..., list[Any]]:
         def call(*arguments: Any) -> list[Any]:
@@ -193,7 +219,8 @@ class CompiledGraph:
             static_inputs=role.static_inputs,
             returned=imported.outputs_before(role.saved_from),
         )
-        recording = None if self._module is None else AtenGraph(self._module, imported)
+        module = self._module if self._is_as_traced else None
+        recording = None if module is None else AtenGraph(module, imported)
         policy = CallPolicy(
             role.arguments,
             # No guard keeps the arguments of a later call apart, as those of the traced one were.

@@ -151,6 +151,13 @@ def is_plain_tensor(x: object) -> bool:
     return type(x) in (torch.Tensor, torch.nn.Parameter, torch._subclasses.FakeTensor)
 
 
+def omit_zero_gradients(node: Any) -> None:
+    """If `node` is AOTAutograd's, its backward graph gets None for each result with no gradient."""
+    # Compiled autograd traces that graph in place of calling us, and needs tensors.
+    if node.name() == "CompiledFunctionBackward" and not torch._dynamo.config.compiled_autograd:
+        node.set_materialize_grads(False)
+
+
 def recompile_reason() -> str | None:
     """The guard whose failure made Dynamo compile the current frame again."""
     from torch._dynamo.utils import get_metrics_context

@@ -21,7 +21,7 @@ from fusewright.aten.operands import (
 )
 from fusewright.ir.dtypes import HALVES
 from fusewright.ir.graph import Operand, Value
-from fusewright.ir.symbolic import Int, product
+from fusewright.ir.symbolic import Int, hint, product
 from fusewright.ops import elementwise as ew
 from fusewright.ops.movement import replace_at
 from fusewright.ops.scatter_reduce import is_sparse_update
@@ -138,7 +138,13 @@ def index_add(call: Call, x: Value, dim: int, index: Value, source: Value, alpha
 @lowers("index_fill.int_Scalar", "index_fill.int_Tensor")
 def index_fill(call: Call, x: Value, dim: int, index: Value, fill: Operand) -> Value:
     value = as_tensor(fill, x.type.with_shape(()))
-    return _write(at_least_1d(x), value, [at_least_1d(index)], [dim_of(dim, x)], wrap=True)
+    x, index, dim = at_least_1d(x), at_least_1d(index), dim_of(dim, x)
+    if hint(index.shape[0]) * 2 < hint(x.shape[dim]):
+        return _write(x, value, [index], [dim], wrap=True)
+    # Most slices may be named, so marking them and choosing in one pass moves less than a scatter.
+    unmarked = ops.full(x.shape[dim : dim + 1], False, torch.bool, x.device)
+    marks = _write(unmarked, ops.full((), True, torch.bool, x.device), [index], [0], wrap=True)
+    return ops.where(ops.reshape(marks, (*marks.shape, *[1] * (x.rank - 1 - dim))), value, x)
 
 
 @lowers("take")
