@@ -31,6 +31,14 @@ def _variance(
     return squares / max(x.numel() // max(squares.numel(), 1) - correction, 0)
 
 
+def _running_sum(x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
+    """As a tree: each round adds the sums that end twice as far back."""
+    sums = torch.atleast_1d(x).movedim(dim, 0)
+    for power in range(len(sums).bit_length()):
+        sums = torch.cat([sums[: 2**power], sums[2**power :] + sums[: -(2**power)]])
+    return sums.movedim(0, dim).reshape(x.shape)
+
+
 def _running_log_sum(x: Tensor, dim: int) -> Tensor:
     peak = x.amax(dim, keepdim=True) if x.numel() else x
     spelled = (x - peak).exp().cumsum(dim).log() + peak
@@ -41,6 +49,7 @@ _ROW_OPS = ["_softmax", "_log_softmax", "native_batch_norm", "native_batch_norm_
 _SPELLED_OUT = {
     **get_decompositions([getattr(torch.ops.aten, name) for name in _ROW_OPS]),
     torch.ops.aten.var.correction: _variance,
+    torch.ops.aten.cumsum.default: _running_sum,
     torch.ops.aten.logcumsumexp.default: _running_log_sum,
 }
 """Eager's own add a long row term by term, which loses digits that float64 results show."""

@@ -93,3 +93,11 @@ def test_transforms_of_torch_func_reach_through(device):
     function = torch.vmap(torch.func.grad(lambda x: resize(x).square().sum()))
     x = normal(3, 1, 2, 4, 5, device=device)
     assert_close(compiled(function)[0](x), function(x))
+
+
+def test_no_weight_is_negative_where_a_position_is_rounded_down(device):
+    x = (torch.arange(3000, device=device) % 2).float().view(1, 1, -1)
+    program = fusewright.trace(
+        lambda x: F.interpolate(x, scale_factor=3.0, mode="linear"), x.double()
+    )
+    assert 0 <= program(x.double()).min() <= program(x.double()).max() <= 1

@@ -201,3 +201,13 @@ def test_bags_from_a_table_of_no_width(mode):
     table, at = torch.ones(2, 0, dtype=torch.bfloat16), torch.zeros(3, 4, dtype=torch.int64)
     program = fusewright.trace(lambda table, at: F.embedding_bag(at, table, mode=mode), table, at)
     assert program(table, at).shape == (3, 0)
+
+
+@pytest.mark.gpu
+def test_crowded_sums_are_as_accurate_as_eagers_sorted_ones():
+    def function(grad, at):
+        rows = torch.ops.aten.embedding_dense_backward(grad, at, 2, -1, False)
+        return rows, grad.new_zeros(2).index_put([at], grad[:, 0], accumulate=True)
+
+    at = torch.zeros(3000, dtype=torch.int64, device="cuda")
+    Target("gpu").check(function, torch.full((3000, 40), 0.1, device="cuda"), at)

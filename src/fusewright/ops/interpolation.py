@@ -132,7 +132,9 @@ class Scaled(Windows):
         place = (
             place * scale if self.align_corners else scalar.apply("fma", place + 0.5, scale, -0.5)
         )
-        return place - _real(site, self._start(output) + n // 2 - 1, dtype)
+        # A rounded position may fall just short of its element, which would make a weight negative.
+        beyond = place - _real(site, self._start(output) + n // 2 - 1, dtype)
+        return scalar.apply("maximum", beyond, scalar.constant(0, dtype))
 
     def weight(self, site: Site, tap: Tap, dtype: torch.dtype) -> Scalar:
         """Those of an antialiased window have yet to be divided by their sum."""

@@ -15,7 +15,7 @@ from fusewright import ops
 from fusewright.ir.dtypes import FLOATS, HALVES
 from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ir.rewrite import rewrite_with_origin
-from fusewright.ir.symbolic import Int, at_most, hint, product
+from fusewright.ir.symbolic import Int, at_most, hint, product, symbols
 from fusewright.ir.target import Targets
 from fusewright.ops import elementwise as ew
 from fusewright.ops.boundary import unpinned
@@ -90,6 +90,8 @@ def _bound(node: Node, graph: Graph) -> Bound | None:
     rows, columns = product(a.shape[:-1]), result.shape[-1]
     if not op.is_linear:
         rows, columns = sorted(result.shape[-2:], key=lambda n: (hint(n), n != a.shape[-2]))
+    if result.rank > 2 and not op.is_linear and symbols(columns) & symbols(a.shape[-1]):
+        return None  # Both sides of such scores grow with a length, through many size classes.
     sides = hint(columns), hint(a.shape[-1])
     is_large = min(sides) >= SHORTEST_SIDE and math.prod(sides) >= FEWEST_WEIGHTS
     weights = a if not op.is_linear and rows != a.shape[-2] else b

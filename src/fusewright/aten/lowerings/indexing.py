@@ -20,13 +20,15 @@ from fusewright.aten.operands import (
     resized,
 )
 from fusewright.ir.dtypes import HALVES
-from fusewright.ir.graph import Operand, Value
+from fusewright.ir.graph import Operand, TensorType, Value
 from fusewright.ir.symbolic import Int, hint, product
 from fusewright.ops import elementwise as ew
 from fusewright.ops.movement import replace_at
 from fusewright.ops.scatter_reduce import is_sparse_update
 
 _MASKS = (torch.bool, torch.uint8)
+_CROWD = 32
+"""From this many terms for each place, a running sum in float32 errs by several units."""
 _Reduce: TypeAlias = tuple[Any, bool]
 """The `kind` and `include_self` of a `ScatterReduce`."""
 
@@ -53,6 +55,13 @@ def _write(
     return ops.scatter(base, values, indices, dims, wrap=wrap, mode="add" if add else "set")
 
 
+def _sum_dtype(base: TensorType, places: Int, indices: Value) -> torch.dtype:
+    """On a GPU, eager sorts these terms and adds them in trees. Atomics add one after another."""
+    is_crowded = hint(product(indices.shape)) >= _CROWD * hint(places)
+    is_lossy = base.dtype is torch.float32 and base.device.type == "cuda" and is_crowded
+    return torch.float64 if is_lossy else base.dtype
+
+
 @lowers("embedding")
 def embedding(call: Call, table: Value, indices: Value, *_: Any) -> Value:
     return ops.gather(table, [indices], [0])
@@ -69,7 +78,8 @@ def embedding_backward(
         grad = grad / ops.unsqueeze(ops.gather(counts, [indices], [0]), [indices.rank])
     if padding != -1:
         grad = ops.where(ops.unsqueeze(ew.eq(indices, padding), [indices.rank]), 0, grad)
-    return _write(as_tensor(0, call.type.with_dtype(grad.dtype)), grad, [indices], [0], add=True)
+    dtype = torch.promote_types(grad.dtype, _sum_dtype(call.type, rows, indices))
+    return _write(as_tensor(0, call.type.with_dtype(dtype)), grad, [indices], [0], add=True)
 
 
 def _advanced(indices: Sequence[Value | None]) -> tuple[list[Value], list[int], int]:
@@ -109,6 +119,8 @@ def index_put(
     shape = (*rest[:position], *tensors[0].shape, *rest[position:])
     values = ops.reshape(values, values.shape[max(values.rank - len(shape), 0) :])
     values = move_dims(as_tensor(values, x.type.with_shape(shape)), position, tensors[0].rank, 0)
+    if accumulate and not rest:
+        x = ops.cast(x, _sum_dtype(x.type, product(x.shape), tensors[0]))
     return _write(x, values, tensors, dims, add=accumulate, wrap=True)
 
 
