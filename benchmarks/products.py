@@ -74,11 +74,14 @@ def cases(device: str) -> dict[str, Callable[[], Case]]:
 def measure(name: str, device: str) -> Row:
     torch._dynamo.reset()
     torch.manual_seed(0)
+    turns.join_others()  # Making the weights would disturb another worker's timing.
     with torch.device(device):
         function, small, large = cases(device)[name]()
     size = sum(x.nbytes for x in large)
     count = min(-(-CYCLED_BYTES // size), 128) + 1
     copies = [[x.clone() for x in large] for _ in range(count)]
+    timing.synchronize(device)
+    turns.leave()
     ours = torch.compile(
         lambda *x: function(*x), backend="fusewright", dynamic=False, fullgraph=True
     )
