@@ -146,7 +146,8 @@ def _sharing(tensors: Sequence[Tensor]) -> set[tuple[int, int]]:
 
 
 def _place(fault: BaseException) -> str:
-    while fault.__cause__ is not None:
+    # Dynamo strips the traceback from some of the causes that it passes on.
+    while fault.__cause__ is not None and fault.__cause__.__traceback__ is not None:
         fault = fault.__cause__
     frame = traceback.extract_tb(fault.__traceback__)[-1]
     return f"{type(fault).__name__} in {Path(frame.filename).name.split(' ')[0]}:{frame.name}"
