@@ -124,7 +124,8 @@ def measure_group(cases: Sequence[Case]) -> Iterator[Row]:
                 if case.backend != "eager":
                     threads.submit(worker.measure, case.name, first_call, case)
         for worker, case in zip(workers, cases, strict=True):
-            yield worker.measure(case.name, measure, case)
+            with worker:  # It ends here, since its model would take memory from the later ones.
+                yield worker.measure(case.name, measure, case)
 
 
 def check(model: Model, module: nn.Module, batch: Tensor, actual: list[Tensor]) -> Row:

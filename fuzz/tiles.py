@@ -59,7 +59,10 @@ def batched(draft: Draft, x: str) -> str:
 def gathered(draft: Draft, x: str) -> str:
     x = _rows(draft, x)
     rows = draft.indices(f"[{draft.rng.choice([40, 150])}]", f"{x}.shape[-2]")
-    return residual(draft, draft.add(f"{x}.index_select(-2, {rows})"))
+    x = draft.add(f"{x}.index_select(-2, {rows})")
+    if draft.rng.random() < 0.5:
+        x = draft.add(f"{x}.masked_fill({rows}[:, None] % 3 == 0, {draft.rng.choice([0, 0, 1])})")
+    return residual(draft, x)
 
 
 def attend(draft: Draft, x: str) -> str:

@@ -80,6 +80,19 @@ def test_a_norm_leaves_its_residual_to_the_product(hopper):
     assert len(hopper.runners[1].kernel.buffers) == 2
 
 
+@pytest.mark.parametrize("fill", [0.0, 1.0])
+@pytest.mark.parametrize("is_negated", [False, True])
+def test_gathered_rows_keep_the_fill_of_their_mask(hopper, fill, is_negated):
+    def function(table, rows, weight):
+        x, is_even = table[rows], rows[:, None] % 2 == 0
+        x = torch.where(is_even, fill, x) if is_negated else torch.where(is_even, x, fill)
+        return F.linear(x, weight)
+
+    rows = torch.randint(90, (40,), device=hopper.device)
+    hopper.check(function, matrix(hopper, 90, 32), rows, matrix(hopper, 48, 32))
+    assert fill or tiled(hopper) == [True]
+
+
 def test_rows_of_odd_length(hopper):
     def block(x, weight, bias, residual):
         return F.linear(x, weight, bias) + residual

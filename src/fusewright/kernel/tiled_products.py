@@ -208,12 +208,7 @@ def _groups(part: Part, total: Reduce) -> Groups | None:
 
 
 def _operand(factor: Scalar, kept: Axis, depth: Axis, groups: Groups | None) -> TileOperand | None:
-    load, is_kept = factor, TRUE
-    match factor:
-        case Apply("where", [holds, Load() as load, Constant() as other]) if _is_zero(other):
-            is_kept = holds
-        case Apply("where", [holds, Constant() as other, Load() as load]) if _is_zero(other):
-            is_kept = ~holds
+    load, is_kept = _zeroed_unless(factor)
     if not isinstance(load, Load) or not {kept, depth} <= load.axes:
         return None
     inner = next((x for x in (depth, kept) if coefficient(load.index, x) == 1), None)
@@ -226,6 +221,16 @@ def _operand(factor: Scalar, kept: Axis, depth: Axis, groups: Groups | None) -> 
         return None
     outer = kept if inner is depth else depth
     return TileOperand(load, inner, outer, inner is depth, is_gathered, is_kept)
+
+
+def _zeroed_unless(factor: Scalar) -> tuple[Scalar, Scalar]:
+    """A value and a condition, such that `factor` is that value where it holds and else zero."""
+    match factor:
+        case Apply("where", [holds, value, Constant() as other]) if _is_zero(other):
+            return value, holds
+        case Apply("where", [holds, Constant() as other, value]) if _is_zero(other):
+            return value, ~holds
+    return factor, TRUE
 
 
 def _is_zero(constant: Constant) -> bool:
