@@ -101,3 +101,10 @@ def test_no_weight_is_negative_where_a_position_is_rounded_down(device):
         lambda x: F.interpolate(x, scale_factor=3.0, mode="linear"), x.double()
     )
     assert 0 <= program(x.double()).min() <= program(x.double()).max() <= 1
+
+
+def test_the_cubic_gradient_keeps_the_sum_of_what_it_spreads():
+    resize = compiled(lambda x: F.interpolate(x, scale_factor=1.5, mode="bicubic"))[0]
+    x, grad = torch.zeros(1, 1, 14, 14, requires_grad=True), torch.arange(441.0) ** 2 % 7 - 2
+    (spread,) = torch.autograd.grad(resize(x), x, grad.view(1, 1, 21, 21))
+    assert spread.double().sum().item() == pytest.approx(grad.sum().item(), abs=1e-5)

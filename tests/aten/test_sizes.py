@@ -7,6 +7,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from fusewright.aten.operands import from_front
 from fusewright.aten.sizes import Sizes, formula, traced_value
+from fusewright.ir import symbolic
 from fusewright.ir.symbolic import evaluate, known_divisor, symbol
 
 OPERATIONS = [
@@ -76,3 +77,8 @@ def test_a_position_of_unknown_sign():
         0,
         4,
     ]
+
+
+def test_a_quotient_that_has_one_value_in_its_range_is_that_number():
+    size = symbolic.symbol("n", 2, 3)
+    assert size // 2 - 1 == 0 and not isinstance(size // 3, int)

@@ -476,4 +476,5 @@ def _floor_divide(value: Int, divisor: Int) -> Int:
                 return quotient + _floor_divide(coarse, smaller)
         if isinstance(rest, FloorDiv) and bounds(rest.right)[0] >= 0:
             return quotient + _floor_divide(rest.left, rest.right * divisor)
-    return quotient + FloorDiv(rest, divisor)
+    low, high = (whole := FloorDiv(rest, divisor)).bounds
+    return quotient + (int(low) if low == high and isinstance(divisor, int) else whole)

@@ -153,7 +153,7 @@ class Scaled(Windows):
             )
             return scalar.where(site.less(tap.number, 1), 1 - t, t)
         # A tap beyond an edge reads the element at the edge, which so gets its weight.
-        weights = _outer(t + 1, -0.75), _inner(t, -0.75), _inner(1 - t, -0.75), _outer(2 - t, -0.75)
+        weights = _outer(t, -0.75), _inner(t, -0.75), _inner(1 - t, -0.75), _outer(1 - t, -0.75)
         gaps = (minimum(maximum(start + n, 0), last) - tap.source for n in range(4))
         meets = (scalar.all_of(site.less(gap, 1), site.less(-1, gap)) for gap in gaps)
         return reduce(add, (scalar.where(m, w, zero) for m, w in zip(meets, weights, strict=True)))
@@ -165,7 +165,7 @@ class Scaled(Windows):
         gap /= scalar.apply("maximum", scale, 1)
         if self.mode == "linear":
             return scalar.apply("maximum", 1 - gap, 0)
-        outer = _outer(scalar.apply("minimum", gap, 2), -0.5)
+        outer = _outer(scalar.apply("minimum", gap, 2) - 1, -0.5)
         return scalar.where(scalar.compare("lt", gap, 1), _inner(gap, -0.5), outer)
 
 
@@ -179,8 +179,8 @@ def _inner(x: Scalar, a: float) -> Scalar:
 
 
 def _outer(x: Scalar, a: float) -> Scalar:
-    """The same filter, for distances from 1 to 2."""
-    return (((x - 5) * x + 8) * x - 4) * a
+    """The same filter at `1 + x`. Multiplied out, its terms would cancel and lose digits."""
+    return (1 - x) * (1 - x) * x * a
 
 
 def scaled(
