@@ -28,9 +28,12 @@ class Chart:
 
 def overview(decoding: Result, models: Result, vision: Result) -> Figure:
     groups = {
-        "Decoding, one step": _speedups(decoding, "speedup"),
-        "Transformers": _speedups(models, "speedup_over_inductor"),
-        "Convolutional networks, device time": _speedups(vision, "speedup_over_inductor"),
+        f"{title}, on an {result.conditions['device']}": _speedups(result, key)
+        for title, result, key in (
+            ("Decoding, one step", decoding, "speedup"),
+            ("Transformers", models, "speedup_over_inductor"),
+            ("Convolutional networks, device time", vision, "speedup_over_inductor"),
+        )
     }
     counts = [len(bars) for bars in groups.values()]
     figure = Figure(figsize=(8, 0.21 * sum(counts) + 1.6), layout="constrained")
@@ -45,7 +48,7 @@ def overview(decoding: Result, models: Result, vision: Result) -> Figure:
         panel.tick_params(length=0)
     panels[-1].set_xlim(0, 1.1 * max(max(bars.values()) for bars in groups.values()))
     panels[-1].legend([inductor], ["Inductor"], loc="lower right", frameon=False)
-    panels[-1].set_xlabel(f"Times the speed of Inductor, on an {decoding.conditions['device']}")
+    panels[-1].set_xlabel("Times the speed of Inductor")
     return figure
 
 

@@ -31,7 +31,8 @@ def workload_graph(workload, dtype, shrink):
 
 def model_graph(name, dtype, shrink):
     """The forward pass of one layer at its real width."""
-    transformers, model = pytest.importorskip("transformers"), MODELS[name]
+    # Earlier releases write these models with other ops.
+    transformers, model = pytest.importorskip("transformers", "5.27"), MODELS[name]
     kind = getattr(transformers, model.class_name)
     config = kind.config_class(**model.config | {"num_hidden_layers": 1}, use_cache=False)
     with torch.device("meta"):
