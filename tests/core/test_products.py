@@ -165,6 +165,13 @@ def test_a_row_has_the_same_bits_at_every_row_count(target, dtype):
         assert torch.equal(ours(x[:rows], weight), whole[:rows])
 
 
+@pytest.mark.parametrize("depth", [2700, pytest.param(8200, marks=pytest.mark.slow)])
+def test_the_splits_of_a_deep_product_do_not_depend_on_the_rows(target, depth):
+    x, weight = target.randn(12, depth), target.randn(16, depth)
+    ours = target.compile(lambda x, weight: F.linear(x, weight))
+    assert torch.equal(ours(x[:1], weight), ours(x, weight)[:1])
+
+
 def attend(q, k, v, mask):
     k, v = (x[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2) for x in (k, v))
     return F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)

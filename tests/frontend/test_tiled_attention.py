@@ -3,12 +3,14 @@
 import math
 import random
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from checking import compiled, layouts, normal, slow_on_the_cpu, with_gradients
 from flex_cases import attend, block_mask, capped, dense, indices
+from host_cuda import HostCuda
 from tiled_cases import TILE, check_flex, check_tiled, heads, padded, tiled_kernels, window
 from tiled_cases import hopper as hopper
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -16,7 +18,9 @@ from torch.nn.attention import flex_attention as flex
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask
 
 from benchmarks.accuracy import assert_accurate, float64_reference
+from fusewright.nvfuser import FusionDefinition
 from fusewright.passes import capture_gradients, tiled_attention
+from fusewright.runtime.backends import backend_for
 from fusewright.schedule import specialize
 
 
@@ -346,7 +350,7 @@ def test_pytorchs_backward_kernel_takes_what_ours_saved(learns_bias, device, sho
 def test_the_gradient_of_causal_attention(
     counts, lengths, width, dynamic, device, short_sequences, monkeypatch
 ):
-    monkeypatch.setattr(tiled_attention, "CAUSAL_JOBS", 0)
+    monkeypatch.setattr(tiled_attention, "FEWEST_CAUSAL_JOBS", 0)
 
     def program(*inputs):
         for x in inputs:
@@ -358,6 +362,30 @@ def test_the_gradient_of_causal_attention(
     actual, eager = with_gradients(ours)(*inputs), with_gradients(program)
     assert len(tiled_kernels(report)) == (width <= 128)
     assert_accurate(actual, eager(*inputs), float64_reference(eager, inputs))
+
+
+@slow_on_the_cpu
+def test_a_definition_gets_the_causal_gradient_too(device, short_sequences, monkeypatch, request):
+    monkeypatch.setattr(tiled_attention, "FEWEST_CAUSAL_JOBS", 0)
+    monkeypatch.setattr("fusewright.cpu.backend.CpuBackend", HostCuda)
+    backend_for.cache_clear()
+    request.addfinalizer(backend_for.cache_clear)
+    inputs = [normal(1, 1, 200, 32, device=device, dtype=torch.bfloat16, seed=n) for n in range(4)]
+    with FusionDefinition() as fd:
+        q, k, v, grad = (fd.from_pytorch(x, static_sizes=True) for x in inputs)
+        dropout, is_causal = fd.define_scalar(0.0), fd.define_scalar(True)
+        output, lse, *state = fd.ops.sdpfa_fwd(q, k, v, dropout_p=dropout, is_causal=is_causal)
+        for x in fd.ops.sdpfa_bwd(grad, q, k, v, output, lse, dropout, is_causal, *state, None):
+            fd.add_output(x)
+
+    def eager(*inputs):
+        leaves = [x.detach().requires_grad_() for x in inputs[:3]]
+        output = F.scaled_dot_product_attention(*leaves, is_causal=True)
+        return torch.autograd.grad(output, leaves, inputs[3])
+
+    with mock.patch.object(tiled_attention, "_rows", wraps=tiled_attention._rows) as generated:
+        assert_accurate(fd.execute(inputs), eager(*inputs), float64_reference(eager, inputs))
+    assert generated.called
 
 
 def test_layers_share_the_marking_of_a_mask_at_symbolic_lengths(device, short_sequences):

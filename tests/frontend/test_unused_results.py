@@ -60,6 +60,21 @@ def test_a_second_start_finds_the_plan_without_them(device, tmp_path, monkeypatc
             assert_same_gradients(ours, USES[name], device)
 
 
+def test_a_complex_result_may_be_unused(device):
+    x = normal(4, 6, device=device).requires_grad_()
+    compiled(lambda x: (x.square().sum(), torch.fft.rfft(x)))[0](x)[0].backward()
+    torch.testing.assert_close(x.grad, 2 * x)
+
+
+@pytest.mark.slow
+def test_compiled_autograd_may_be_on_for_the_backward_pass_alone(device):
+    x = normal(4, 6, device=device).requires_grad_()
+    loss, _ = torch.compile(lambda x: (x.square().sum(), x.sin()), backend="fusewright")(x)
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: loss.backward(), backend="fusewright")()
+    torch.testing.assert_close(x.grad, 2 * x)
+
+
 @pytest.mark.gpu
 def test_under_cuda_graphs():
     ours = torch.compile(model, backend="fusewright", mode="reduce-overhead")

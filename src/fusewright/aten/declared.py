@@ -40,4 +40,4 @@ def _attention(node: Node, call: ops.TorchCall) -> tuple[Value, ...] | None:
         return ops.Attention(*options).declaring(node, operands)
     grad = given.get("grad_out") or given["grad_out_"]
     backward = ops.AttentionBackward(*options, masks=len(operands) - 3)
-    return backward.declaring(node, [*operands, grad, given["out"]])
+    return backward.declaring(node, [*operands, grad, given["out"], given["logsumexp"]])

@@ -39,7 +39,7 @@ def eager_refusal(node: fx.Node) -> str | None:
     """The message with which eager's kernel refuses the call, if it does."""
     if node.target in _SCATTERED_VIEWS:
         return _misfit(node)
-    is_doubtful = bool(_NARROWER_ON_CUDA.search(str(node.target))) and _takes_integers(node)
+    is_doubtful = bool(_NARROWER_ON_CUDA.search(str(node.target))) and not _is_on_floats(node)
     if not (is_doubtful or _is_worth_trying(node.target)):
         return None
     trial = _Trial(node)
@@ -53,8 +53,8 @@ def eager_refusal(node: fx.Node) -> str | None:
     return None
 
 
-def _takes_integers(node: fx.Node) -> bool:
-    return not node.all_input_nodes[0].meta["val"].is_floating_point()
+def _is_on_floats(node: fx.Node) -> bool:
+    return bool(node.all_input_nodes[0].meta["val"].is_floating_point())
 
 
 def _misfit(node: fx.Node) -> str | None:

@@ -97,6 +97,7 @@ class CompiledGraph:
         self._settings = settings
         self._observer = observer
         self._is_as_traced = True
+        # The static inputs of a backward pass are its saved values, which come first.
         self._first_gradient = next(x for x in itertools.count() if x not in role.static_inputs)
         self._imported: Imported | None = None
         self._stored: StoredGraph | None = None
@@ -148,6 +149,7 @@ class CompiledGraph:
         if absent := [position for position in later if arguments[position] is None]:
             with torch_private.real_tensors():
                 inputs = self._import().graph.inputs
+            # An argument that is no tensor, such as the token of an effect, is always None.
             return tuple(position for position in absent if inputs[position].device != HOST)
         return ()
 

@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from fusewright import ops
+from fusewright.ir.dtypes import KERNEL_DTYPES
 from fusewright.ir.graph import Graph, Node, Value
 from fusewright.ir.rewrite import rewrite_with_origin
 from fusewright.torch_private import dynamo
@@ -23,29 +24,32 @@ FEWEST_ELEMENTS = 1 << 20
 
 def omitting_zero_gradients(run: Callable[..., Any]) -> Callable[..., Any]:
     """`run` is AOTAutograd's function. Dynamo's guards make each of its calls like the first."""
-    losses: list[int] | None = None
+    is_known, loss = False, None
 
     def call(*arguments: Any) -> Any:
-        nonlocal losses
+        nonlocal is_known, loss
         results = run(*arguments)
-        if losses is None:
-            losses = _losses_beside_large_results(arguments, results)
-        for position in losses:
-            dynamo.omit_zero_gradients(results[position].grad_fn)
+        if not is_known:
+            is_known, loss = True, _loss_beside_large_results(arguments, results)
+        if loss is not None:
+            dynamo.omit_zero_gradients(results[loss].grad_fn)
         return results
 
     return call
 
 
-def _losses_beside_large_results(arguments: Sequence[Any], results: Sequence[Any]) -> list[int]:
+def _loss_beside_large_results(arguments: Sequence[Any], results: Sequence[Any]) -> int | None:
+    """The position of a 0-d result that has the same backward pass as a large one."""
     given, made = ([x for x in xs if isinstance(x, Tensor)] for xs in (arguments, results))
     # AOTAutograd takes the gradient of a subclass apart, and cannot do that to None.
     if not all(map(dynamo.is_plain_tensor, (*given, *made))):
-        return []
+        return None
+    if any(x.requires_grad and x.dtype not in KERNEL_DTYPES for x in (*given, *made)):
+        return None  # A graph has no constants of such a dtype.
     large = {x.grad_fn for x in made if x.numel() >= FEWEST_ELEMENTS}
     own = large - {None, *(x.grad_fn for x in given)}
     scalars = ((n, x) for n, x in enumerate(results) if isinstance(x, Tensor) and x.ndim == 0)
-    return [n for n, x in scalars if x.grad_fn in own][:1]
+    return next((n for n, x in scalars if x.grad_fn in own), None)
 
 
 def with_zeros(graph: Graph, absent: Collection[int]) -> Graph:

@@ -124,8 +124,8 @@ class Attention(_AttentionOptions):
 class AttentionBackward(_AttentionOptions):
     """The gradients of the queries, keys and values, by the kernel that `call` names.
 
-    It takes the operands of `Attention`, the gradient of the output, the output, and then what
-    the forward kernel kept.
+    It takes the operands of `Attention`, the gradient of the output, the output, the log-sum-exp,
+    and then what else the forward kernel kept.
     """
 
     masks: int = 0

@@ -78,6 +78,7 @@ def _is_movable(node: Node, targets: Targets) -> bool:
         and targets(call.input.device).convolves_channels_last
         and all((x.dtype, x.device) == (call.input.dtype, call.input.device) for x in tensors)
         and all(0 not in x.shape for x in tensors)
+        # A library that is not given the bias is safe.
         and (targets(call.input.device).adds_bias_apart or _starts_on_the_image(call))
     )
 

@@ -40,7 +40,7 @@ SHORTEST_MASKED = 4 * TILE
 """With fewer queries or keys, too few tiles are empty or full to repay the marking of them."""
 WIDEST_CAUSAL = 128
 """For wider heads, and in the forward pass, the library's causal kernels are as fast as ours."""
-CAUSAL_JOBS = 1.4
+FEWEST_CAUSAL_JOBS = 1.4
 """Tiles of keys for each block. A block takes one through all its heads, so few leave some idle."""
 
 
@@ -147,14 +147,10 @@ def _in_tiles(node: Node, is_used: Sequence[bool], blocks: int) -> Sequence[Valu
     op = node.op
     assert isinstance(op, ops.Attention | ops.AttentionBackward)
     is_backward = isinstance(op, ops.AttentionBackward)
-    count = op.masks if isinstance(op, ops.AttentionBackward) else len(node.operands) - 3
-    q, k, v, *masks = map(unpinned, node.operands[: 3 + count])
-    if (
-        op.call is None
-        or op.dropout
-        or count + op.causal != 1
-        or (is_backward and any(is_used[3:]))
-    ):
+    end = 3 + op.masks if isinstance(op, ops.AttentionBackward) else None
+    q, k, v, *masks = map(unpinned, node.operands[:end])
+    is_masked_once = len(masks) == (0 if op.causal else 1)
+    if op.call is None or op.dropout or not is_masked_once or (is_backward and any(is_used[3:])):
         return None
     if min(hint(q.shape[2]), hint(k.shape[2])) < SHORTEST_MASKED:
         return None
@@ -167,7 +163,8 @@ def _in_tiles(node: Node, is_used: Sequence[bool], blocks: int) -> Sequence[Valu
     own = [q, k, v]
     if is_backward:
         flex = FlexAttentionBackward(*fields, orders, masking.joint, ())
-        own += _rows(op.call, node, 3 + count, (*q.shape[:3], v.shape[3]))
+        grad, output, lse, *_ = map(unpinned, node.operands[3 + len(masks) :])
+        own += _rows(grad, output, lse, (*q.shape[:3], v.shape[3]))
     own += masking.bias
     tiled = TiledAttention(flex, _functions(flex), len(own), is_flex=False, adds_bias=bool(masks))
     found = list(tiled.results(*own, *_lists(masking.kinds, is_backward)))
@@ -181,7 +178,7 @@ def _causal(
 ) -> _Masking | None:
     is_narrow = at_most(q.shape[3], WIDEST_CAUSAL) and at_most(v.shape[3], WIDEST_CAUSAL)
     is_shifted = op.bottom_right and q.shape[2] != k.shape[2]
-    is_spread = hint(product(k.shape[:3])) >= CAUSAL_JOBS * blocks * TILE
+    is_spread = hint(product(k.shape[:3])) >= FEWEST_CAUSAL_JOBS * blocks * TILE
     if not (isinstance(op, ops.AttentionBackward) and is_narrow and is_spread) or is_shifted:
         return None
     inputs = score, grad, _, _, query, key = _score_inputs(q.device)
@@ -238,10 +235,9 @@ def _subgraphs(source: Value, as_bias: Callable[[Value], Value]) -> tuple[Graph,
     return Graph(inputs, (score + bias,)), Graph(inputs, (is_seen,)), Graph(inputs, (grad,))
 
 
-def _rows(call: ops.TorchCall, node: Node, first: int, shape: Shape) -> list[Value]:
-    """The output's gradient, which is operand `first`, the log-sum-exp and `delta`."""
-    grad, output = (resized(unpinned(x), shape) for x in node.operands[first : first + 2])
-    lse = unpinned(call.named(node).logsumexp)
+def _rows(grad: Value, output: Value, lse: Value, shape: Shape) -> list[Value]:
+    """The output's gradient, the log-sum-exp and `delta`."""
+    grad, output = resized(grad, shape), resized(output, shape)
     lse = resized(ops.reshape(lse, lse.shape[:3]), shape[:3])
     return [grad, lse, ops.reduce("sum", ops.widen(output) * ops.widen(grad), [3])]
 

@@ -18,6 +18,8 @@ logger = logging.getLogger("fusewright")
 
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[[list[Any]], Any]]
 
+_BACKWARD_NODE = "CompiledFunctionBackward"
+
 
 def aot_compile(
     module: fx.GraphModule,
@@ -153,9 +155,16 @@ def is_plain_tensor(x: object) -> bool:
 
 def omit_zero_gradients(node: Any) -> None:
     """If `node` is AOTAutograd's, its backward graph gets None for each result with no gradient."""
-    # Compiled autograd traces that graph in place of calling us, and needs tensors.
-    if node.name() == "CompiledFunctionBackward" and not torch._dynamo.config.compiled_autograd:
-        node.set_materialize_grads(False)
+    if node.name() == _BACKWARD_NODE:
+        node.register_prehook(_before_backward)
+
+
+def _before_backward(_: object) -> None:
+    """Compiled autograd needs tensors, and only the backward pass can tell whether it is on."""
+    if not torch.compiler.is_compiling():
+        node: Any = torch._C._current_autograd_node()
+        if node is not None and node.name() == _BACKWARD_NODE:
+            node.set_materialize_grads(False)
 
 
 def recompile_reason() -> str | None:

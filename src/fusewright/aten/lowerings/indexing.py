@@ -27,7 +27,7 @@ from fusewright.ops.movement import replace_at
 from fusewright.ops.scatter_reduce import is_sparse_update
 
 _MASKS = (torch.bool, torch.uint8)
-_CROWD = 32
+_FEWEST_CROWDED_TERMS = 32
 """From this many terms for each place, a running sum in float32 errs by several units."""
 _Reduce: TypeAlias = tuple[Any, bool]
 """The `kind` and `include_self` of a `ScatterReduce`."""
@@ -57,7 +57,7 @@ def _write(
 
 def _sum_dtype(base: TensorType, places: Int, indices: Value) -> torch.dtype:
     """On a GPU, eager sorts these terms and adds them in trees. Atomics add one after another."""
-    is_crowded = hint(product(indices.shape)) >= _CROWD * hint(places)
+    is_crowded = hint(product(indices.shape)) >= _FEWEST_CROWDED_TERMS * hint(places)
     is_lossy = base.dtype is torch.float32 and base.device.type == "cuda" and is_crowded
     return torch.float64 if is_lossy else base.dtype
 

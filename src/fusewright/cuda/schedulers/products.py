@@ -39,8 +39,8 @@ BATCH_WARPS = 64
 """Each multiprocessor should get this many warps from a batch of small products."""
 BLOCK_BYTES = 128 << 10
 """One multiprocessor reads this much in the time of the launch that adds the splits up."""
-STRIDED_BYTES = 10 << 20
-STRIDED_SPLITS = 4
+TRANSPOSED_BYTES = 10 << 20
+TRANSPOSED_SPLITS = 4
 """A transposed weight of this size is split, where that lets its tiles read longer runs."""
 
 
@@ -60,7 +60,9 @@ def choose_tiling(product: Product, sizes: SizeClass, device: Device) -> Tiling:
     steps = ceil(sizes.rough(product.depth.extent, 1 << 20), splits * MEMBERS * lanes)
     warps = _warps(product, sizes, steps, lanes, device)
     if splits > 1:  # There are two blocks for each multiprocessor, and both should fit on it.
-        warps = min(warps, MOST_WARPS // (4 if _is_strided(product) and lanes > 4 else 2))
+        warps = min(
+            warps, MOST_WARPS // (4 if _is_large_and_transposed(product) and lanes > 4 else 2)
+        )
     height = sizes.rough(extent_of(product.rows), MOST_ROWS)
     width = _width(product, sizes, height, warps, splits, device)
     return Tiling(
@@ -108,7 +110,9 @@ def schedule_product(schedule: ScheduleBuilder, device: Device) -> bool:
     depth, row = product.depth, None
     grid = list(product.batch)
     if splits > 1:
-        trip = warps * unroll * MEMBERS * lanes
+        # More rows may unroll less, which must not move the ends of the splits.
+        steps = ceil(sizes.rough(depth.extent, 1 << 20), splits * warps * MEMBERS * lanes)
+        trip = warps * _pipeline(product, steps, lanes, 1, width, splits)[0] * MEMBERS * lanes
         split, depth = schedule.split(depth, ceil_divide(depth.extent, splits * trip) * trip)
         schedule.rfactor(split)
     tiles, column = schedule.split(merged(schedule, product.columns), width)
@@ -132,16 +136,17 @@ def count_splits(product: Product, sizes: SizeClass, device: Device) -> int:
     shortest = int(BLOCK_BYTES / (2 * GROUPS * max(_bytes_of_weight(product), 1)))
     if 4 * tiles > 3 * device.multiprocessors or sizes.at_most(product.depth.extent, shortest):
         full = int(FULL_WAVE * device.multiprocessors)
-        is_narrow = _is_strided(product) and _tiles(product, sizes, 4 * GROUPS, full) < full
-        return STRIDED_SPLITS if is_narrow else 1
+        is_narrow = (
+            _is_large_and_transposed(product) and _tiles(product, sizes, 4 * GROUPS, full) < full
+        )
+        return TRANSPOSED_SPLITS if is_narrow else 1
     widest = _tiles(product, sizes, 8 * GROUPS, tiles) if product.runs_along_columns else tiles
     return min(WAVES * device.multiprocessors // widest, shortest // WARP_DEPTH)
 
 
-def _is_strided(product: Product) -> bool:
-    """Whether it has one large, transposed weight."""
+def _is_large_and_transposed(product: Product) -> bool:
     weights = hint(extent_of(product.columns) * product.depth.extent)
-    is_large = weights * _bytes_of_weight(product) >= STRIDED_BYTES
+    is_large = weights * _bytes_of_weight(product) >= TRANSPOSED_BYTES
     return is_large and product.runs_along_columns and not product.batch
 
 

@@ -112,5 +112,5 @@ def _backward(
     pairs = zip((query, key, value), t.expr.results, strict=True)
     strides = [_like(t, x, result, t.shape(x)) for x, result in pairs]
     results = ops.python_call(attention_backward, [*operands, *options], types, strides)
-    leading = [operands[n] for n in (1, 2, 3, 0, 4)]
+    leading = [operands[n] for n in (1, 2, 3, 0, 4, 5)]
     return [(x,) for x in _declared(ops.AttentionBackward, results, leading, options)]
