@@ -308,7 +308,9 @@ CASES = {
     "resize-nearest": traced(lambda x: F.interpolate(x, (82, 6)), (1, 1, 2, 3)),
     "resize-linear": traced(lambda x: F.interpolate(x, (7, 6), mode="bilinear"), (1, 2, 4, 3)),
     "resize-antialiased": traced(
-        lambda x: F.interpolate(x, (3, 2), mode="bicubic", antialias=True), (1, 1, 5, 6)
+        # Eager refuses 16-bit floats on the CPU.
+        lambda x: F.interpolate(x.double(), (3, 2), mode="bicubic", antialias=True).to(x.dtype),
+        (1, 1, 5, 6),
     ),
     "resize-gradient": case(ops.ResizeGradient((CUBIC, CUBIC)), (1, 1, 7, 7)),
     "resize-weights": case(
