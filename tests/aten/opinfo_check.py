@@ -238,7 +238,8 @@ def check_refused(info, sample, whole, dynamic):
     # Tracing turns `out=` into a copy, which takes any dtype and any overlap.
     if "out" in sample.kwargs or any(x.layout is not torch.strided for x in tensors):
         return False
-    if not error_of(function, tensors):
+    # With no tensor, Dynamo computes the result itself and never calls a backend.
+    if not (tensors and error_of(function, tensors)):
         return False
 
     def ours(*given):
