@@ -20,7 +20,8 @@ SENTENCES = [
     "Merged kernels move fewer bytes to and from main memory.",
 ]
 TOLERANCE = 1e-4
-KERNELS_PER_LAYER = 3
+KERNELS_PER_LAYER = 5
+"""Two norms, the activation, and two for attention over sentences this short."""
 OTHER_KERNELS = 4
 """For the embeddings, the mask and the pooler."""
 

@@ -448,8 +448,10 @@ def test_a_gpu_writes_the_gradient_over_the_logits(classes, is_elaborate):
     )
     backend = HostCuda(SMALL_HOPPER)
     plan = compile_graph(chunk.graph(), lambda _: backend)
-    assert [x.op.name for x in plan.steps if isinstance(x, CallLibrary)] == ["linear"]
-    assert all(x.type.rank < 2 for x in plan.instructions if isinstance(x, AllocateBuffer))
+    products = [x.op.name for x in plan.steps if isinstance(x, CallLibrary)]
+    matrices = [x for x in plan.instructions if isinstance(x, AllocateBuffer) and x.type.rank > 1]
+    # The only matrix is the product's, whether the library or a tiled kernel makes it.
+    assert (products, len(matrices)) in [(["linear"], 0), ([], 1)]
 
 
 @slow_on_the_cpu

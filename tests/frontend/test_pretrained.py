@@ -85,6 +85,7 @@ def test_minilm_example():
 
 def test_generate_example(capsys):
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "generate.py"))
-    assert example["main"](["--model", GPT2, "--device", "cpu", "--tokens", "8"]) == 0
+    options = ["--model", GPT2, "--device", "cpu", "--tokens", "8"]
+    assert example["main"](["The capital of France is", *options]) == 0
     _, eager, ours = re.split(r".* tokens a second:\n", capsys.readouterr().out)
     assert ours == eager and ours.strip()
