@@ -122,8 +122,11 @@ def _grown(
         raise ValueError(f"its largest tensor has {largest} elements")
     if counter.get_total_flops() > SLACK * elements**1.5:
         raise ValueError("it has much more work than a square product")
-    steps = [node.meta.get("val") for node in aten_graph(function, fakes).graph.nodes]
-    if _largest(steps) > SLACK**3 * elements:
+    nodes = aten_graph(function, fakes).graph.nodes
+    convolves = any(node.target is torch.ops.aten.convolution.default for node in nodes)
+    if convolves and any(grows[1]):
+        raise ValueError("its filter grew, and a convolution with a huge one takes minutes")
+    if _largest([node.meta.get("val") for node in nodes]) > SLACK**3 * elements:
         raise ValueError("it is traced into steps that are much larger than its operands")
     return function, large(tensors)
 
