@@ -21,6 +21,7 @@ _COMPOSITE = re.compile("norm|softmax|var|mean|logsumexp|cumsum")
 _ACCUMULATING = re.compile("index_put|index_add|scatter_add|cumsum|unfold_backward")
 """Eager may round these to 16 bits after each addition."""
 _SUMS = (torch.ops.aten.sum.default, torch.ops.aten.sum.dim_IntList, torch.ops.aten.mean.dim)
+_SOFTMAXES = (torch.ops.aten._softmax.default, torch.ops.aten._log_softmax.default)
 _SCATTERS = (torch.ops.aten.scatter_add.default, torch.ops.aten.index_add.default)
 
 
@@ -96,6 +97,10 @@ class Jitter(TorchDispatchMode):
             return func(*args, **kwargs)
         if func in _SUMS and self._keeps_kernels:
             return func(self._shuffled(*args[:2]), *args[1:], **kwargs)
+        if func in _SOFTMAXES and self._keeps_kernels and floats[0] is torch.float64:
+            # No wider dtype can show how the sum inside rounds, but another order of it does.
+            with self:
+                return _SPELLED_OUT[func](*args, **kwargs)
         if "norm" in str(func) and self._keeps_kernels:
             return func(*args, **kwargs)
         if func in _SCATTERS and self._keeps_kernels and args[0].is_cuda:

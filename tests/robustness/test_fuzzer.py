@@ -204,6 +204,16 @@ def test_only_an_error_that_other_roundings_reach_is_ill_conditioned():
     assert not is_excused(1e-5)
 
 
+def test_the_order_of_the_sum_in_a_float64_softmax_is_a_rounding():
+    x = torch.tensor([2.0, 1.0, 8.0], dtype=torch.float64)
+
+    def run():
+        return x.log_softmax(0)[2:]
+
+    assert is_ill_conditioned(run, run() + 2.2e-16, run(), run())
+    assert not is_ill_conditioned(run, run() + 1e-14, run(), run())
+
+
 @pytest.mark.parametrize("seed", [0, 1, 2])
 def test_jitter_moves_a_rounded_sum_a_little_and_an_exact_one_not_at_all(seed):
     x = torch.randn(50, 300, generator=torch.Generator().manual_seed(0))
