@@ -15,6 +15,7 @@ from fusewright.aten.builder import Builder
 from fusewright.aten.declared import declared_results
 from fusewright.aten.operands import resized
 from fusewright.aten.sources import name_of
+from fusewright.aten.sparse import may_be_sparse
 from fusewright.ir.graph import HOST, TensorType, Value
 from fusewright.ir.layout import Shape, dense_strides, memory_order
 from fusewright.ir.symbolic import Int, Symbol
@@ -42,7 +43,7 @@ def call_pytorch(builder: Builder, node: fx.Node, reason: str | None) -> Any:
             raise NotImplementedError(f"{name_of(node)} takes a dictionary of tensors")
         if not isinstance(argument, Value):
             return argument
-        if isinstance(source, Tensor):
+        if isinstance(source, Tensor) and argument.device != HOST:
             argument = laid_out(argument, builder.sizes.shape(source.stride()))
         # A written operand is replaced by its copy, which no other argument may then stand for.
         if is_written:
@@ -65,7 +66,7 @@ def call_pytorch(builder: Builder, node: fx.Node, reason: str | None) -> Any:
     named = {name: template(keywords[name], is_written=True) for name in names}
     named |= {name: template(x) for name, x in keywords.items() if name not in named}
     example = node.meta.get("val")
-    leaves = dict(_leaves(example, ()))
+    leaves = {path: None if may_be_sparse(node) else x for path, x in _leaves(example, ())}
     expected = [_describe(builder, leaf) for leaf in leaves.values()]
     builder.evaluate_foreign_sizes()
     measured = len(expected) - len(written) if node.meta.get("unbacked_bindings") else 0
@@ -210,5 +211,6 @@ def _adopt(
         return resized(result, expected.shape)
     if isinstance(example, torch.SymInt):
         return expected_number
-    builder.name_host_number(example, result)
+    if example is not None:
+        builder.name_host_number(example, result)
     return result

@@ -26,6 +26,7 @@ from fusewright.aten.lowerings.random import is_key_draw
 from fusewright.aten.operands import as_tensor, resized
 from fusewright.aten.sizes import Sizes
 from fusewright.aten.sources import name_of, source_of
+from fusewright.aten.sparse import mark_sparse, may_be_sparse
 from fusewright.aten.validity import eager_refusal
 from fusewright.aten.views import as_view, operands_as_views
 from fusewright.errors import CompilerError, GraphError, InputError
@@ -75,6 +76,7 @@ class _Importer:
     def __init__(self, module: fx.GraphModule, saved_from: int | None) -> None:
         self.module, self.saved_from = module, saved_from
         self.nodes: list[fx.Node] = list(module.graph.nodes)
+        mark_sparse(self.nodes)
         returned = self.nodes[-1].args[0]
         self.returned: list[Any] = [*returned] if isinstance(returned, Sequence) else [returned]
         keys = Counter(node.meta["val"].device for node in self.nodes if is_key_draw(node))
@@ -181,6 +183,8 @@ class _Importer:
                 return size
         if name_of(node).startswith("aten.sym_") and isinstance(example, int):
             return example
+        if may_be_sparse(node):
+            return call_pytorch(self.builder, node, "it makes or takes a sparse tensor")
         try:
             return self.lower(node)
         except Unsupported as refusal:
@@ -290,7 +294,8 @@ def _contents(value: Value) -> Value:
 
 
 def _is_tensor(node: Any) -> bool:
-    return isinstance(node, fx.Node) and isinstance(node.meta.get("val"), Tensor)
+    is_dense = isinstance(node, fx.Node) and not may_be_sparse(node)
+    return is_dense and isinstance(node.meta.get("val"), Tensor)
 
 
 def _updates_input(node: fx.Node) -> bool:

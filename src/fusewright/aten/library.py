@@ -12,6 +12,7 @@ from torch import fx
 from fusewright import torch_private
 from fusewright.aten import storage, writers
 from fusewright.aten.sources import name_of
+from fusewright.aten.sparse import may_be_sparse
 from fusewright.ops.resizing import KERNELS
 
 LIBRARY_FAMILIES: dict[str, tuple[str, ...]] = {
@@ -130,4 +131,4 @@ def may_alias(node: fx.Node) -> bool:
     A higher-order op promises nothing, and a collective reads its operand until it is waited for.
     """
     is_view = storage.viewed(node) is not None
-    return is_view or _communicates(node) or _is_opaque(node)
+    return is_view or _communicates(node) or _is_opaque(node) or may_be_sparse(node)

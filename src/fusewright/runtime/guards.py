@@ -68,7 +68,7 @@ def _mismatch(expected: TensorType, argument: object) -> tuple[object, object] |
     if not isinstance(argument, Tensor):
         return "a tensor", found
     if not is_plain(argument):
-        return _PLAIN, f"{found} ({argument.layout})"
+        return _PLAIN, _kind_of(argument)
     pairs = (
         (f"rank {expected.rank}", f"rank {argument.ndim}"),
         (expected.dtype, argument.dtype),
@@ -93,12 +93,18 @@ def conformed(x: Any, guard: Guard, shape: tuple[int, ...], strides: tuple[int, 
         found = f"{x.dtype}{list(x.shape)} on {x.device}" if isinstance(x, Tensor) else x
         _refuse(guard, found, f"{like.dtype}{list(shape)} on {like.device}")
     if guard.in_kernels and not is_plain(x):
-        _refuse(guard, f"{type(x).__name__} ({x.layout})", _PLAIN)
+        _refuse(guard, _kind_of(x), _PLAIN)
     if differs:
         x = x.detach().to(like.device, like.dtype)
     if guard.in_kernels and is_lazy(x):
         return with_strides(x.detach(), strides, copy=True)
     return with_strides(x, strides)
+
+
+def _kind_of(x: Tensor) -> str:
+    if type(x) is Tensor and x.layout is torch.strided and not x.is_nested:
+        return "a tensor without memory, such as those of vmap and is_grads_batched"
+    return f"{type(x).__name__} ({x.layout})"
 
 
 def _refuse(guard: Guard, found: object, expected: str) -> NoReturn:

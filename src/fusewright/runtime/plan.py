@@ -158,7 +158,13 @@ class Plan:
                 hint="program.replay runs the same ops in PyTorch",
             )
         given = {i: arguments[i] for i in self.signature.written}
-        arguments[:] = self._repair(*arguments)
+        try:
+            arguments[:] = self._repair(*arguments)
+        except InputError:
+            raise
+        except RuntimeError:  # A tensor without storage raises when it is asked for its address.
+            check_arguments(self.signature, arguments)
+            raise
         copies = [(arguments[i], x) for i, x in given.items() if arguments[i] is not x]
         results = run(arguments)
         for copy, original in copies:
