@@ -18,6 +18,7 @@ from fusewright.passes.limits import check_limits
 from fusewright.passes.products import pad_products
 from fusewright.passes.simplify import simplify
 from fusewright.passes.softmax import declare_softmaxes
+from fusewright.passes.sparse_sums import compact_sparse_sums
 from fusewright.passes.tiled_attention import generate_attention
 
 Pass = Callable[[Graph], Graph]
@@ -35,6 +36,8 @@ def passes_for(targets: Targets) -> dict[str, Pass]:
         "pad_products": partial(pad_products, targets=targets),
         # Sees the casts and views that expansion adds, and merges what two composites share.
         "simplify": simplify,
+        # Simplifying has put each sum next to the cast that rounds it.
+        "compact_sparse_sums": compact_sparse_sums,
         # These two match a value against another use of it, so equal nodes must be merged.
         "declare_softmaxes": declare_softmaxes,
         "overwrite_mutated_slices": overwrite_mutated_slices,
