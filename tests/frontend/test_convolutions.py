@@ -16,6 +16,8 @@ CASES = {
     "3d": ((2, 3, 5, 6, 4), (4, 3, 3, 3, 1), False, {"padding": 1}),
     "grouped": ((2, 8, 7, 7), (6, 4, 3, 3), False, {"groups": 2}),
     "one channel": ((2, 1, 6, 6), (1, 1, 3, 3), False, {}),
+    "two edge filters": ((2, 1, 7, 9), (2, 1, 3, 3), False, {"padding": 1}),
+    "grey from colours": ((2, 3, 6, 7), (1, 3, 3, 3), False, {}),
     "transposed 1d": ((2, 4, 9), (4, 3, 3), True, {"stride": 2, "output_padding": 1}),
     "transposed 2d": ((2, 4, 5, 6), (4, 3, 3, 3), True, {"stride": 2, "groups": 2}),
     "transposed 3d": ((1, 3, 3, 4, 5), (3, 5, 3, 2, 3), True, {"padding": 1}),
@@ -71,6 +73,15 @@ def test_the_forms_that_suit_tensor_cores(name, backend):
     actual = with_gradients(target.compile(convolution(name)))
     expected = with_gradients(convolution(name))(*(x.double() for x in inputs))
     torch.testing.assert_close(actual(*inputs), expected, check_dtype=False, rtol=1e-2, atol=1e-2)
+
+
+@pytest.mark.parametrize(("name", "calls"), [("two edge filters", 0), ("grey from colours", 1)])
+def test_very_few_channels_are_not_padded_for_tensor_cores(name, calls):
+    target = Target("host-sm90")
+    target.check(convolution(name), *operands(name, dtype=torch.bfloat16))
+    nodes = target.plans[-1].fused.placement.graph.nodes
+    assert sum("aten.convolution" in node.op.name for node in nodes) == calls
+    assert all(8 not in x.shape for node in nodes for x in node.results)
 
 
 def test_symbolic_sizes(device):

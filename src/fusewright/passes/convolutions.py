@@ -40,6 +40,8 @@ FEWEST_PLANE_PIXELS = 512
 """An image is worth a product of its own if its pixels fill several tiles of that product."""
 NATIVE_GROUPS = (4, 8, 16, 32)
 """cuDNN has kernels for channels-last groups of this many channels, in and out."""
+FEWEST_CHANNEL_PAIRS = 4
+"""With fewer inputs times outputs, nearly all work on whole vectors of channels is on padding."""
 MOST_GROUPS = 8
 FEWEST_TRANSPOSED_FILTERS = 32
 MOST_COLOURS = 3
@@ -78,6 +80,7 @@ def _is_movable(node: Node, targets: Targets) -> bool:
         and targets(call.input.device).convolves_channels_last
         and all((x.dtype, x.device) == (call.input.dtype, call.input.device) for x in tensors)
         and all(0 not in x.shape for x in tensors)
+        and (call.groups != 1 or hint(product(call.weight.shape[:2])) >= FEWEST_CHANNEL_PAIRS)
         # A library that is not given the bias is safe.
         and (targets(call.input.device).adds_bias_apart or _starts_on_the_image(call))
     )

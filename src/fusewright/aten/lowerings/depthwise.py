@@ -27,8 +27,8 @@ def is_generated(op: ops.DepthwiseConvolution, x: Value) -> bool:
     """Whether kernels compute this depthwise convolution of `x`, and the gradient of `x`."""
     if x.device.type == "cpu" and not at_most(product(op.kernel), MOST_TAPS_ON_THE_CPU):
         return False
-    # With one channel it is a plain convolution, whose many filters make it a matrix product.
-    return op.is_unrolled and x.shape[1] != 1 and op.multiplier <= 8
+    # With one channel it is a plain convolution, which a few more filters make a matrix product.
+    return op.is_unrolled and op.multiplier <= (3 if x.shape[1] == 1 else 8)
 
 
 def is_weight_gradient_generated(op: ops.DepthwiseConvolution, x: Value) -> bool:

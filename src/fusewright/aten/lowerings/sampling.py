@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from fusewright import ops
+from fusewright.aten.gradients import DIFFERENTIATED
 from fusewright.aten.lowering import Call, Unsupported, lowers
 from fusewright.aten.operands import move_dims, resized
 from fusewright.ir.graph import Value
@@ -112,9 +113,17 @@ def _operands(x: Value, grid: Value, how: _Sampling) -> tuple[Value, Value]:
     return ops.widen(x), resized(ops.widen(grid), (x.shape[0], *grid.shape[1:]))
 
 
+def _is_faster_in_eager(x: Value, how: _Sampling) -> bool:
+    """The eight corners in a volume take several kernels, with their places in memory between."""
+    return x.rank == 5 and how.mode == BILINEAR and x.device.type == "cuda"
+
+
 @lowers("grid_sampler_2d", "grid_sampler_3d", "cudnn_grid_sampler")
 def grid_sample(call: Call, x: Value, grid: Value, *options: int) -> Value:
     how = _Sampling(*options)  # type: ignore[arg-type]
+    # A trace needs our gradient, and so our ops.
+    if _is_faster_in_eager(x, how) and not call.node.meta.get(DIFFERENTIATED):
+        raise Unsupported
     return _sample(*_operands(x, grid, how), how)
 
 
@@ -136,10 +145,11 @@ def grid_sample_backward(
     align_corners: bool,
     wanted: Sequence[bool],
 ) -> list[Value]:
+    how = _Sampling(mode, padding, align_corners)
     # Eager's CPU kernel adds to all corners in one pass, where our scatters take a pass each.
-    if wanted[0] and x.device.type == "cpu":
+    if (wanted[0] and x.device.type == "cpu") or _is_faster_in_eager(x, how):
         raise Unsupported
-    return _gradients(grad, x, grid, _Sampling(mode, padding, align_corners))
+    return _gradients(grad, x, grid, how)
 
 
 @lowers("cudnn_grid_sampler_backward")
