@@ -154,6 +154,23 @@ def test_a_scheduler_is_right_with_64_bit_indices(name, cuda_target, monkeypatch
     assert "(i64)" in cuda_target.source
 
 
+SCATTERS = {
+    "added rows": lambda x, index: x.index_add(0, index, x[:64] * 2),
+    "set columns": lambda x, index: x.index_copy(1, index, x[:, :64] * 2),
+    "a diagonal": lambda x, index: x.diagonal_scatter(x[0] * 2),
+}
+
+
+@pytest.mark.parametrize("name", SCATTERS)
+def test_neighbouring_threads_scatter_neighbouring_elements(name, cuda_target):
+    x, index = cuda_target.randn(72, 72), torch.randperm(72, device=cuda_target.device)[:64]
+    cuda_target.check(SCATTERS[name], x, index)
+    runner = cuda_target.runners[-1]
+    assert "vector" not in str(runner.variants[-1].variant.launches[0].schedules[0])
+    if name == "set columns":
+        assert [axis.extent for axis in runner.kernel.parts[0].axes] == [72, 64]
+
+
 def test_the_tiles_of_two_transposes_in_one_launch_keep_apart(cuda_target):
     def transposes(x, y, z):
         return transposed(x), x[

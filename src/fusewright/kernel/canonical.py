@@ -8,6 +8,7 @@ from itertools import permutations
 from fusewright.ir.scalar import Buffer, Load, Lookup, Scalar
 from fusewright.ir.symbolic import Axis, Int, Symbol, coefficient, hint, substitute, symbols
 from fusewright.kernel.form import (
+    Access,
     Kernel,
     Part,
     Store,
@@ -95,11 +96,22 @@ def _in_memory_order(part: Part) -> list[Axis]:
     )
 
     def step(axis: Axis) -> float:
-        steps = (stride(access, axis) for access in ranked[:1])
-        known = (abs(hint(s)) for s in steps if s is not None and s != 0)
-        return next(known, float("inf"))
+        steps = (s for access in ranked[:1] for s in _steps(access, axis))
+        return min((abs(hint(s)) for s in steps if s is not None and s != 0), default=float("inf"))
 
     return sorted(part.axes, key=lambda axis: -step(axis))
+
+
+def _steps(access: Access, axis: Axis) -> list[Int | None]:
+    """An axis that only leads to an index, as in `x[:, index]`, moves as the indexed dim does."""
+    through = [
+        coefficient(access.index, symbol)
+        for symbol in symbols(access.index)
+        if isinstance(symbol, Lookup) and axis in access.lookups[symbol.position].axes
+    ]
+    # An index tensor with as many dims as the data says nothing about their order.
+    is_everywhere = any(lookup.axes == access.axes for lookup in access.lookups)
+    return [stride(access, axis), *([] if is_everywhere else through)]
 
 
 def _joinable(

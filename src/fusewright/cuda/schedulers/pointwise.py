@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from fusewright.cuda.device import Device
 from fusewright.cuda.schedulers.layout import Across, divide_across, merged
 from fusewright.cuda.schedulers.vectors import (
+    Vectors,
     choose_vectors,
     reads_in_flight,
     realign_tables,
@@ -14,7 +15,7 @@ from fusewright.cuda.schedulers.vectors import (
 )
 from fusewright.ir.scalar import Load
 from fusewright.ir.symbolic import Axis, product
-from fusewright.kernel.form import Part, typical_bytes
+from fusewright.kernel.form import Part, stride, typical_bytes
 from fusewright.kernel.sizes import SizeClass
 from fusewright.schedule.builder import ScheduleBuilder
 from fusewright.schedule.nest import Loop
@@ -33,7 +34,9 @@ def schedule_pointwise(schedule: ScheduleBuilder, device: Device) -> None:
         return
     vectors = choose_vectors(part, part.axes[-1], sizes, may_peel=True)
     outer, inner = list(part.axes[:-1]), part.axes[-1]
-    if spanning := vectors_across_rows(part, vectors, sizes):
+    if _stores_lane_by_lane(part):
+        vectors = Vectors(inner, 1)
+    elif spanning := vectors_across_rows(part, vectors, sizes):
         vectors, inner = spanning, schedule.merge(outer.pop(), inner)
     unroll = min(reads_in_flight(part, vectors.lanes, BYTES_IN_FLIGHT), 8)
     count = product(loop.extent for loop in (*outer, inner))
@@ -48,6 +51,13 @@ def schedule_pointwise(schedule: ScheduleBuilder, device: Device) -> None:
     divide_across(schedule, loop, Across(THREADS, unroll))
     if inner is vectors.axis:
         realign_tables(schedule, vectors)
+
+
+def _stores_lane_by_lane(part: Part) -> bool:
+    """Such stores take an instruction for each lane, and coalesce if threads take neighbours."""
+    steps = [None if x.combiner else stride(x, part.axes[-1]) for x in part.stores]
+    # Several strided stores may fill each other's gaps.
+    return set(steps) == {None} or (len(steps) == 1 and steps[0] not in (1, -1))
 
 
 def _repeats_a_table(part: Part, outer: Sequence[Axis], sizes: SizeClass) -> Axis | None:
