@@ -18,8 +18,12 @@ CASES = {
 }
 
 
+@pytest.mark.parametrize(("long_row", "multiple"), [(4096, 8), (13, 64)])
 @pytest.mark.parametrize("name", CASES)
-def test_padding_aligns_every_row_and_keeps_the_result(name, device, monkeypatch):
+def test_padding_aligns_every_row_and_keeps_the_result(
+    name, long_row, multiple, device, monkeypatch
+):
+    monkeypatch.setattr(products, "LONG_ROW", long_row)
     monkeypatch.setattr(products, "FEWEST_OPERATIONS", 0)
     monkeypatch.setattr(products, "OPERATIONS_FOR_EACH_BYTE", 0)
     target, (fn, shapes) = Target("host-sm90" if device.type == "cpu" else "gpu"), CASES[name]
@@ -30,5 +34,6 @@ def test_padding_aligns_every_row_and_keeps_the_result(name, device, monkeypatch
         s for n in calls for x in (*n.operands, *n.results) for s in placement.windows[x].strides
     }
     assert calls and all(stride == 1 or stride % 8 == 0 for stride in strides)
+    assert 13 + -13 % multiple in {size for n in calls for x in n.operands for size in x.shape}
     if name == "transposed":
         assert sum(isinstance(n.op, ops.Assemble) for n in placement.graph.nodes) == 2

@@ -41,6 +41,8 @@ IDLE_GAIN = 0.3
 """The share of a wave's idle blocks that the others make up for, by running faster."""
 UNSHARED = 0.004
 """What a step loses when no cluster shares its copies."""
+STACKED = 0.01
+"""The same when square tiles share them one above the other, instead of side by side."""
 GATHER_LINE = 4.9
 SPLIT_BYTES = 1
 COLUMN_SUM_INSTRUCTIONS = 3
@@ -153,8 +155,7 @@ class TileProblem:
             yield shape
             down = [replace(shape, cluster_rows=2)] * (not (self.row_groups or self.gathers[1]))
             across = [replace(shape, cluster_columns=2)] * (not self.gathers[0])
-            # The first wins a tie, and square tiles do a little better side by side.
-            yield from across + down if shape.height == shape.width else down + across
+            yield from down + across
             for splits in SPLITS if is_plain else ():
                 if self.depth >= splits * SHORTEST_SPLIT:
                     yield replace(shape, splits=splits)
@@ -175,6 +176,7 @@ class TileProblem:
             * SHAPES[TileShape(shape.height, shape.width, shape.in_turns, shape.consumers)]
         )
         step *= 1 + UNSHARED * (shape.cluster == 1)
+        step *= 1 + STACKED * (shape.height == shape.width and shape.cluster_rows > 1)
         copied = shape.height / shape.cluster_columns + shape.width / shape.cluster_rows
         step = max(step, 2 * STEP * copied / CACHE_RATE)
         lines = shape.height * self.gathers[0] + shape.width * self.gathers[1]

@@ -17,6 +17,9 @@ from fusewright.ir.target import Targets
 FEWEST_OPERATIONS = 1 << 32
 OPERATIONS_FOR_EACH_BYTE = 200
 """Copying a byte takes about as long as a misaligned product loses on this many operations."""
+VECTORS_IN_A_LINE = 8
+LONG_ROW = 4096
+"""Such a row is padded to whole cache lines. That adds little, and can double cuBLAS's speed."""
 
 
 def pad_products(graph: Graph, targets: Targets) -> Graph:
@@ -50,7 +53,7 @@ def _padding(node: Node, graph: Graph, targets: Targets) -> dict[str, int]:
         sizes |= dict(zip(reversed(letters), reversed(value.shape), strict=False))
         innermost.add(letters[0] if _is_transposed(value) else letters[-1])
     padding = {
-        letter: -size % alignment
+        letter: -size % (alignment * (VECTORS_IN_A_LINE if size >= LONG_ROW else 1))
         for letter, size in sizes.items()
         if letter in innermost and isinstance(size, int) and size % alignment
     }

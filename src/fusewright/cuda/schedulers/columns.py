@@ -11,6 +11,7 @@ from fusewright.cuda.schedulers.vectors import Vectors, choose_vectors, reads_in
 from fusewright.ir.rounding import ceil, power_of_two
 from fusewright.ir.scalar import Scalar
 from fusewright.ir.symbolic import product
+from fusewright.kernel.form import Part
 from fusewright.schedule import sweeps
 from fusewright.schedule.builder import ScheduleBuilder
 from fusewright.schedule.nest import Storage, swept_axes
@@ -61,7 +62,7 @@ def schedule_columns(schedule: ScheduleBuilder, device: Device) -> None:
     # Small work is bound by latency: many threads take a few steps each, in one launch.
     is_small = length <= MAX_THREADS * unroll and kept * length <= 4 * resident
     if is_small:
-        if any(len(reduction.operands) > 1 for reduction in part.reductions):
+        if _states(part):
             # Merging such states is costly, and each lane is merged by itself.
             kept, vectors = kept * vectors.lanes, Vectors(vectors.axis, 1)
         across, width = Across(min(8 if length <= 2048 else 4, power_of_two(kept))), None
@@ -73,7 +74,9 @@ def schedule_columns(schedule: ScheduleBuilder, device: Device) -> None:
         needed = max(ceil(resident // 2, kept), ceil(length, LEAST_STEPS * unroll))
         threads = min(threads, power_of_two(needed))
     blocks = ceil(kept, across.threads)
-    partials = min(resident // THREADS // blocks, length // (threads * unroll * 4))
+    # The partial results are made in one wave of blocks, and states leave room for fewer.
+    wave = device.multiprocessors * MAX_THREADS if _states(part) else resident
+    partials = min(wave // THREADS // blocks, length // (threads * unroll * 4))
     along = Along(
         threads,
         min(unroll, ceil(length, threads)),
@@ -83,6 +86,11 @@ def schedule_columns(schedule: ScheduleBuilder, device: Device) -> None:
     if threads * across.threads < THREADS // 2:
         across, width = Across(THREADS // threads), None
     return _apply(schedule, vectors, along, across, width)
+
+
+def _states(part: Part) -> int:
+    """How many reductions carry several values, as a mean with its variance does."""
+    return sum(len(reduction.operands) > 1 for reduction in part.reductions)
 
 
 def _fewest_across(lanes: int, vectors: int) -> int:
@@ -126,7 +134,7 @@ def _apply(
         schedule, merged(schedule, [x for x in part.axes if x in schedule.nest.swept]), along
     )
     schedule.reorder(group, divide_across(schedule, columns, across))
-    if not staged and (states := sum(len(x.operands) > 1 for x in part.reductions)):
+    if not staged and (states := _states(part)):
         # The last merge runs once, so it must not decide how many registers the whole kernel gets.
         schedule.occupy(max(MAX_THREADS // schedule.nest.threads // states, 1))
     for value in staged:
