@@ -16,10 +16,6 @@ from fusewright.ir import dtypes
 aten = torch.ops.aten
 
 
-def _wide(x: Tensor) -> Tensor:
-    return x.to(dtypes.computation_dtype(x.dtype))
-
-
 def _is(size: int | torch.SymInt, number: int) -> bool:
     """False for a symbolic size, since comparing one would add a guard."""
     return isinstance(size, int) and size == number
@@ -30,7 +26,7 @@ def _has_float_rows(x: Tensor, dim: int) -> bool:
 
 
 def _shifted(x: Tensor, dim: int) -> Tensor:
-    wide = _wide(x.contiguous())
+    wide = dtypes.widen(x.contiguous())
     return wide - wide.amax(dim, keepdim=True)
 
 
@@ -51,13 +47,13 @@ def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
 
 
 def _softmax_backward(grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    grad, y = _wide(grad), _wide(y)
+    grad, y = dtypes.widen(grad), dtypes.widen(y)
     return (y * (grad - (grad * y).sum(dim, keepdim=True))).to(dtype).contiguous()
 
 
 def _log_softmax_backward(grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    grad = _wide(grad)
-    return (grad - _wide(y).exp() * grad.sum(dim, keepdim=True)).to(dtype).contiguous()
+    grad = dtypes.widen(grad)
+    return (grad - dtypes.widen(y).exp() * grad.sum(dim, keepdim=True)).to(dtype).contiguous()
 
 
 def _nll_loss_backward(
@@ -74,7 +70,7 @@ def _nll_loss_backward(
         return NotImplemented
     target = target.long().unsqueeze(1)
     counts = target != ignored
-    share = -_wide(grad.unsqueeze(1) if reduction == NONE else grad)
+    share = -dtypes.widen(grad.unsqueeze(1) if reduction == NONE else grad)
     share = share / total_weight if reduction == MEAN else share
     share = share if weight is None else share * weight[target * counts]
     classes = torch.arange(x.shape[1], device=x.device).view(-1, *[1] * (x.ndim - 2))

@@ -15,7 +15,7 @@ from fusewright.aten.importer import import_graph
 from fusewright.aten.sizes import Sizes
 from fusewright.ir.graph import Value
 from fusewright.passes.composites import expand_composites
-from fusewright.torch_private import fragments
+from fusewright.torch_private import fragments, is_higher_order
 from fusewright.torch_private.streams import example_of
 from fusewright.torch_private.tracing import is_fake
 
@@ -36,7 +36,7 @@ def made_from_sizes(graph: fx.Graph) -> list[fx.Node]:
     """The nodes that read no element of the graph's inputs."""
     found: dict[fx.Node, None] = {}
     for node in graph.nodes:
-        if node.op not in ("call_function", "call_method") or fragments.is_higher_order(node):
+        if node.op not in ("call_function", "call_method") or is_higher_order(node.target):
             continue
         name = getattr(node.target, "__name__", str(node.target))
         takes_layout = name.startswith("new_") or name.endswith("_like")
@@ -67,7 +67,7 @@ def imported(nodes: Collection[fx.Node], reads: Sequence[Read]) -> Fragment | No
     """None if another node may write to one of these, or if they cannot be traced alone."""
     graph, members = reads[0][0].graph, set(nodes)
     users = (user for node in nodes for user in node.users)
-    if any(fragments.is_higher_order(x) and not fragments.is_checkpoint(x) for x in users):
+    if any(is_higher_order(x.target) and not fragments.is_checkpoint(x) for x in users):
         return None
     symbols = filter(_is_size, graph.find_nodes(op="placeholder"))
     given = (x for node in nodes for x in node.all_input_nodes if x not in members)

@@ -98,8 +98,8 @@ class KnownValues:
         return with_strides(x.detach(), tuple(evaluate(stride, self.sizes) for stride in layout))
 
 
-def known_values(oracle: Oracle, layouts: Mapping[Value, Shape] | None = None) -> KnownValues:
-    return KnownValues(oracle.values, oracle.sizes, layouts or {}, oracle.graph.mutations)
+def known_values(oracle: Oracle) -> KnownValues:
+    return KnownValues(oracle.values, oracle.sizes, {}, oracle.graph.mutations)
 
 
 def shrink(oracle: Oracle, test: Test, wrong: Value) -> tuple[Node, Case, Mismatch | None]:

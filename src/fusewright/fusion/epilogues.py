@@ -11,9 +11,8 @@ from fusewright.fusion.products import unrolled
 from fusewright.fusion.unify import solved
 from fusewright.ir import scalar
 from fusewright.ir.scalar import TRUE, Buffer, Load, Reduce, Scalar, Scan
-from fusewright.ir.symbolic import Axis, Int, Symbol, known_divisor
+from fusewright.ir.symbolic import Axis, Int, Symbol, extent_of, known_divisor
 from fusewright.kernel.form import Part, Store
-from fusewright.kernel.products import extent_of
 from fusewright.kernel.tiled_products import TiledProduct
 
 

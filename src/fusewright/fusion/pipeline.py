@@ -14,11 +14,11 @@ from fusewright.fusion.segmenter import Segment, segment
 from fusewright.fusion.tiles import generate_tiles
 from fusewright.ir.graph import Graph, Value
 from fusewright.ir.scalar import Buffer
-from fusewright.ir.symbolic import at_most
+from fusewright.ir.symbolic import at_most, extent_of
 from fusewright.ir.target import Targets
 from fusewright.kernel.canonical import canonical_kernel
 from fusewright.kernel.form import Kernel
-from fusewright.kernel.products import extent_of, has_products
+from fusewright.kernel.products import has_products
 from fusewright.ops.tiled_attention import TiledAttention
 
 

@@ -15,10 +15,10 @@ from fusewright.fusion.placement import LibraryNode, Placement, Statement
 from fusewright.fusion.unify import Unifier, solved
 from fusewright.ir import scalar
 from fusewright.ir.scalar import TRUE, Buffer, Load, Reduce, Scalar, Scan
-from fusewright.ir.symbolic import Axis, Int, Symbol, at_most, total
+from fusewright.ir.symbolic import Axis, Int, Symbol, at_most, extent_of, total
 from fusewright.kernel.costs import cost
 from fusewright.kernel.form import Part
-from fusewright.kernel.products import Product, extent_of, factors, has_products
+from fusewright.kernel.products import Product, factors, has_products
 
 MAX_SUMS = 4
 """In one part. Each takes its own accumulators."""

@@ -12,9 +12,9 @@ from fusewright.fusion.spaces import Refusal, Space, fuse
 from fusewright.fusion.unify import Unifier
 from fusewright.ir.graph import Node
 from fusewright.ir.scalar import Buffer, Load, walk
-from fusewright.ir.symbolic import hint
+from fusewright.ir.symbolic import extent_of, hint
 from fusewright.kernel.form import Part, integers_in, typical_bytes
-from fusewright.kernel.products import Product, extent_of, has_products
+from fusewright.kernel.products import Product, has_products
 from fusewright.ops import Update
 
 MAX_CANDIDATES = 8

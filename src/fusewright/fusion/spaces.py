@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from fusewright.fusion.placement import Statement
 from fusewright.fusion.unify import Unifier
-from fusewright.ir.layout import flatten
+from fusewright.ir.layout import position_of
 from fusewright.ir.scalar import TRUE, Buffer, Load, Scan
 from fusewright.ir.symbolic import Axis, hint
 from fusewright.kernel.form import Access, Store, fastest_axis, typical_bytes
@@ -115,7 +115,7 @@ def _join_axes(a: Space, b: Space, trial: Unifier) -> list[Axis]:
     only_first = [axis for axis in first if axis not in second]
     only_second = [axis for axis in second if axis not in first]
     if only_first and only_second:
-        positions = (flatten(axes, [x.extent for x in axes]) for axes in (only_first, only_second))
+        positions = map(position_of, (only_first, only_second))
         if not (trial.unify(*positions) and _keeps_axes_apart(a, b, trial)):
             raise Refusal("their iteration spaces differ")
     return trial.factors(a.axes if only_first else b.axes)

@@ -28,6 +28,11 @@ def computation_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in HALVES else dtype
 
 
+def widen(x: torch.Tensor) -> torch.Tensor:
+    """`x` in its computation dtype."""
+    return x.to(computation_dtype(x.dtype))
+
+
 def of_bits(dtype: torch.dtype) -> torch.dtype:
     """The signed integer of the same width."""
     return {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize]

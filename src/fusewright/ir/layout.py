@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeAlias, overload
 
-from fusewright.ir.symbolic import Int, dot, hint, product, total
+from fusewright.ir.symbolic import Axis, Int, dot, hint, product, total
 
 Shape: TypeAlias = tuple[Int, ...]
 Index: TypeAlias = tuple[Int, ...]
@@ -62,6 +62,11 @@ def distinct(strides: Sequence[int]) -> tuple[slice, ...]:
 
 def flatten(index: Sequence[Int], shape: Sequence[Int]) -> Int:
     return dot(index, dense_strides(shape))
+
+
+def position_of(axes: Sequence[Axis]) -> Int:
+    """The row-major position of a point among all that the axes span."""
+    return flatten(axes, [axis.extent for axis in axes])
 
 
 def unflatten(position: Int, shape: Sequence[Int]) -> Index:

@@ -243,6 +243,11 @@ def product(values: Iterable[Int]) -> Int:
     return result
 
 
+def extent_of(axes: Iterable[Axis]) -> Int:
+    """How many points the axes span together."""
+    return product(axis.extent for axis in axes)
+
+
 def dot(left: Iterable[Int], right: Iterable[Int]) -> Int:
     return total(a * b for a, b in zip(left, right, strict=True))
 

@@ -15,8 +15,8 @@ from fusewright.ir.symbolic import (
     Symbol,
     axes_of,
     coefficient,
+    extent_of,
     hint,
-    product,
     substitute,
     symbols,
 )
@@ -79,7 +79,7 @@ def stride(access: Access, axis: Axis) -> Int | None:
 
 
 def typical_bytes(access: Access) -> int:
-    return hint(product(axis.extent for axis in access.axes)) * access.dtype.itemsize
+    return hint(extent_of(access.axes)) * access.dtype.itemsize
 
 
 def fastest_axis(access: Access) -> Axis | None:

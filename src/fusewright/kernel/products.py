@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 
 from fusewright.ir import scalar
 from fusewright.ir.scalar import Apply, Load, Reduce, Scalar
-from fusewright.ir.symbolic import Axis, Int, coefficient, product, substitute
+from fusewright.ir.symbolic import Axis, coefficient, substitute
 from fusewright.kernel.form import Part
 from fusewright.ops.combiners import DOT
 
@@ -104,7 +103,3 @@ def packing(load: Load, axis: Axis) -> int | None:
         if coefficient(index, axis) == 1 and index == substitute(load.index, {axis: axis * count}):
             return count
     return None
-
-
-def extent_of(axes: Iterable[Axis]) -> Int:
-    return product(axis.extent for axis in axes)

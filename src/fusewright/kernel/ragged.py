@@ -12,7 +12,7 @@ import torch
 
 from fusewright.ir import scalar
 from fusewright.ir.scalar import Apply, Checked, Constant, Load, Reduce, Scalar, Scan
-from fusewright.ir.symbolic import Axis, product
+from fusewright.ir.symbolic import Axis, extent_of, product
 from fusewright.kernel.form import Part
 from fusewright.kernel.sizes import SizeClass
 
@@ -30,7 +30,7 @@ class Ragged:
         looking = (x for x in part.accesses if any(self.axis in y.axes for y in x.lookups))
         widest = max(looking, key=lambda access: len(access.axes))
         places = product(x.extent for x in widest.lookups if isinstance(x, Checked))
-        runs = product(axis.extent for axis in self.length.axes)
+        runs = extent_of(self.length.axes)
         fitting = (n for n in USUAL_LENGTHS[:-1] if sizes.at_most(places - n * runs, 0))
         return next(fitting, USUAL_LENGTHS[-1])
 

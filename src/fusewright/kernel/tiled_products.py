@@ -16,9 +16,9 @@ from fusewright.ir.symbolic import (
     at_most,
     axes_of,
     coefficient,
+    extent_of,
     hint,
     known_divisor,
-    product,
     substitute,
 )
 from fusewright.kernel.form import Part, Store, stride
@@ -146,7 +146,7 @@ class TiledProduct:
 
     @property
     def batches(self) -> Int:
-        return product(axis.extent for axis in self.batch)
+        return extent_of(self.batch)
 
     @cached_property
     def rounded(self) -> tuple[Scalar, ...]:

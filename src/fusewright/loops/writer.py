@@ -18,7 +18,7 @@ from typing import TypeAlias
 
 import torch
 
-from fusewright.ir.layout import flatten, unflatten
+from fusewright.ir.layout import position_of, unflatten
 from fusewright.ir.scalar import (
     Checked,
     Component,
@@ -131,7 +131,7 @@ class NestWriter:
         sharing = nest.bound(Loop.THREAD, swept=True)
         stride = nest.count(*threads[threads.index(sharing[-1]) + 1 if sharing else 0 :])
         cluster = nest.bound(Loop.CLUSTER)
-        rank = flatten(cluster, [loop.extent for loop in cluster])
+        rank = position_of(cluster)
         return ThreadGroup(thread, stride, nest.count(*sharing), nest.cluster, rank)
 
     @contextmanager

@@ -21,7 +21,7 @@ from fusewright.ir.scalar import (
     reduced,
     where,
 )
-from fusewright.ir.symbolic import Axis, product
+from fusewright.ir.symbolic import Axis, extent_of
 
 
 def _of_function(name: str, function: str, identity: Callable[[torch.dtype], Number]) -> Combiner:
@@ -84,7 +84,7 @@ def _moments_in_two_passes(x: Scalar, over: frozenset[Axis]) -> State:
     def total(value: Scalar) -> Scalar:
         return reduced(SUM, (value,), over)[0]
 
-    count = cast(position(product(axis.extent for axis in over)), x.dtype)
+    count = cast(position(extent_of(over)), x.dtype)
     mean = total(x) / count
     squares = total((x - mean) * (x - mean))
     match x:

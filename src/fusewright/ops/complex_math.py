@@ -71,10 +71,6 @@ def mul(z: Parts, w: Parts) -> Parts:
     return z[0] * w[0] - z[1] * w[1], z[0] * w[1] + z[1] * w[0]
 
 
-def _scaled(z: Parts, factor: float) -> Parts:
-    return z[0] * factor, z[1] * factor
-
-
 def _div(z: Parts, w: Parts) -> Parts:
     """Smith's method, which does not overflow where the quotient does not."""
     (a, b), (c, d) = z, w

@@ -156,7 +156,7 @@ class DotProducts(Reduction):
         return TensorType((*a.shape[:-1], b.shape[-2]), dtypes.computation_dtype(a.dtype), a.device)
 
     def reference(self, *operands: Tensor) -> Tensor:
-        a, b = (x.to(dtypes.computation_dtype(x.dtype)) for x in operands)
+        a, b = map(dtypes.widen, operands)
         return a @ b.mT
 
     def lower(self, site: Site) -> State:

@@ -90,7 +90,7 @@ class DepthwiseConvolution(_Depthwise):
         return x.with_shape((x.shape[0], channels, *super().result_type(x).shape[2:]))
 
     def reference(self, *operands: Tensor) -> Tensor:
-        x, weight, *bias = (x.to(dtypes.computation_dtype(x.dtype)) for x in operands)
+        x, weight, *bias = map(dtypes.widen, operands)
         y: Tensor = aten.convolution(x, weight, next(iter(bias), None), *self.geometry(x.shape[1]))
         return y.to(operands[0].dtype)
 

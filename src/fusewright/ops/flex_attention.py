@@ -91,7 +91,7 @@ class _Flex(LibraryCall):
         self, q: Tensor, k: Tensor, lists: Sequence[Tensor], captured: Sequence[Any]
     ) -> tuple[Tensor, Tensor, Tensor]:
         """For the references: all scores, the same after both functions, and which are seen."""
-        scores = _wide(q) @ _for_each_head(_wide(k), q).mT * self.scale
+        scores = dtypes.widen(q) @ _for_each_head(dtypes.widen(k), q).mT * self.scale
         scalars, shared = self.dense_scalars(scores), self.captured_inputs()
         score, mask = (Vmap(x, scalars, shared) for x in (self.score, self.mask))
         outputs = score[self.score.outputs[0]], mask[self.mask.outputs[0]]
@@ -175,7 +175,9 @@ class FlexAttentionBackward(_Flex):
         scores, changed, is_seen = self.dense_scores(q, k, lists, captured)
         lse = lse[..., None].to(scores.dtype) * LN2
         weights = torch.where(lse == -math.inf, 0, (changed - lse).exp())
-        of_changed = weights * (_wide(grad) @ _for_each_head(_wide(v), q).mT - delta[..., None])
+        of_changed = weights * (
+            dtypes.widen(grad) @ _for_each_head(dtypes.widen(v), q).mT - delta[..., None]
+        )
         return scores, of_changed, is_seen, weights
 
     def reference(self, *operands: Any) -> tuple[Tensor, ...]:
@@ -190,7 +192,7 @@ class FlexAttentionBackward(_Flex):
         of_products, *sums = ops.run_reference(graph, [scores, of_changed, is_seen, *captured])
 
         def of_keys(left: Tensor, right: Tensor) -> Tensor:
-            each_head = _wide(left.to(q.dtype)).mT @ _wide(right)
+            each_head = dtypes.widen(left.to(q.dtype)).mT @ dtypes.widen(right)
             return torch.unflatten(each_head, 1, (k.shape[1], -1)).sum(2).to(q.dtype)
 
         return (
@@ -204,10 +206,6 @@ class FlexAttentionBackward(_Flex):
 def line(shape: Sequence[Int], dim: int) -> Shape:
     """`shape` with a size of 1 in every dim but one."""
     return tuple(size if other == dim else 1 for other, size in enumerate(shape))
-
-
-def _wide(x: Tensor) -> Tensor:
-    return x.to(dtypes.computation_dtype(x.dtype))
 
 
 def _for_each_head(x: Tensor, q: Tensor) -> Tensor:

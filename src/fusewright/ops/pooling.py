@@ -86,7 +86,7 @@ class AveragePool(_Average):
 
     def reference(self, *operands: Tensor) -> Tensor:
         (x,), (operator, *arguments) = operands, self.call()
-        result: Tensor = operator(x.to(dtypes.computation_dtype(x.dtype)), *arguments)
+        result: Tensor = operator(dtypes.widen(x), *arguments)
         return result.to(x.dtype)
 
     def as_calls(self, node: Node) -> Value:
@@ -115,7 +115,7 @@ class AveragePoolGradient(_Average):
 
     def reference(self, *operands: Tensor) -> Tensor:
         (grad,), (operator, *arguments) = operands, self.call()
-        wide = grad.to(dtypes.computation_dtype(grad.dtype))
+        wide = dtypes.widen(grad)
         x = wide.new_empty((*grad.shape[: -self.rank], *concrete(self.sizes)))
         backward = getattr(aten, f"{operator.overloadpacket.__name__}_backward")
         result: Tensor = backward(wide, x, *([] if self.is_adaptive else arguments))
@@ -270,7 +270,7 @@ class MaxPoolGradient(_Max):
 
     def reference(self, *operands: Tensor) -> Tensor:
         grad, positions = operands
-        wide = grad.to(dtypes.computation_dtype(grad.dtype)).flatten(-self.rank)
+        wide = dtypes.widen(grad).flatten(-self.rank)
         indices = self.recoded(positions, torch.int64).flatten(-self.rank)
         summed = wide.new_zeros((*grad.shape[: -self.rank], *concrete(self.sizes)))
         summed.flatten(-self.rank).scatter_add_(-1, indices, wide)

@@ -118,7 +118,7 @@ class ReduceDims(_OverDims):
             return rows.new_full(
                 rows.shape[:-1], *combiners.BY_NAME[self.kind].identity(rows.dtype)
             )
-        wide = rows.to(dtypes.computation_dtype(rows.dtype))
+        wide = dtypes.widen(rows)
         method = {"max": "amax", "min": "amin"}.get(self.kind, self.kind)
         result: Tensor = getattr(wide, method)(-1)
         return result.to(rows.dtype)
@@ -300,7 +300,7 @@ class Cumulative(Reduction):
     def reference(self, *operands: Tensor) -> Tensor:
         (x,) = operands
         method = "logcumsumexp" if self.kind == "logsumexp" else f"cum{self.kind}"
-        result = getattr(x.to(dtypes.computation_dtype(x.dtype)), method)(self.dim)
+        result = getattr(dtypes.widen(x), method)(self.dim)
         running: Tensor = result if isinstance(result, Tensor) else result.values
         return running.to(x.dtype)
 

@@ -102,7 +102,7 @@ class _Resizing(Separable):
         name = next(n for n, kind in KERNELS.items() if kind == (w.mode, w.antialias, self.rank))
         options = [] if "nearest" in w.mode else [w.align_corners]
         kernel = getattr(torch.ops.aten, name + suffix).default
-        wide = x.to(dtypes.computation_dtype(x.dtype))
+        wide = dtypes.widen(x)
         y: Tensor = kernel(wide, *shapes, *options, *(w.factor for w in self.windows))
         return y.to(x.dtype)
 

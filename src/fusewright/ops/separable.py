@@ -163,7 +163,7 @@ class BorderPadGradient(_BorderPadding):
     is_transposed: ClassVar[bool] = True
 
     def reference(self, *operands: Tensor) -> Tensor:
-        grad = operands[0].to(dtypes.computation_dtype(operands[0].dtype))
+        grad = dtypes.widen(operands[0])
         for (dim, places), size in zip(self.sources(grad), concrete(self.sizes), strict=True):
             shape = list(grad.shape)
             shape[dim] = size

@@ -8,7 +8,7 @@ from typing import Any
 
 from fusewright.ir.graph import Node
 from fusewright.ir.scalar import Memory
-from fusewright.ir.symbolic import Symbol, evaluate, product
+from fusewright.ir.symbolic import Symbol, evaluate, extent_of
 from fusewright.kernel.form import Access, Kernel, Store
 from fusewright.runtime.flex.loop import FlexLoop
 from fusewright.runtime.instructions import CallLibrary, LaunchKernel, Work
@@ -73,5 +73,5 @@ def bytes_moved(
     for access in (access for part in kernel.parts for access in part.accesses):
         if access.buffer.memory is Memory.GLOBAL and counted(access):
             key = (access.buffer, isinstance(access, Store))
-            counts[key] = counts.get(key, 0) + value(product(axis.extent for axis in access.axes))
+            counts[key] = counts.get(key, 0) + value(extent_of(access.axes))
     return sum(min(n, value(b.size)) * int(b.dtype.itemsize) for (b, _), n in counts.items())

@@ -21,7 +21,7 @@ from fusewright.ir.target import Targets
 from fusewright.passes.derived import Derived
 from fusewright.passes.packing import pack_convolutions
 from fusewright.passes.pipeline import optimize
-from fusewright.runtime.backends import Backends, backend_for, targets_of
+from fusewright.runtime.backends import backend_for, targets_of
 from fusewright.runtime.driver import compile_primitives
 from fusewright.runtime.kernels import compiling
 from fusewright.runtime.plan import Plan
@@ -39,23 +39,21 @@ def _count_step(*_: object) -> None:
     _optimizer_steps += 1
 
 
-def compile_frozen(
-    graph: Graph, weights: Collection[int], backends: Backends = backend_for
-) -> Plan:
+def compile_frozen(graph: Graph, weights: Collection[int]) -> Plan:
     """`weights` are the positions of the inputs that seldom change."""
     # The contents of vectors are compared at each call, which on a GPU would have to wait.
     fixed = {n for n in weights if (x := graph.inputs[n]).rank > 1 or x.device == MAIN_MEMORY}
-    targets, fixed = targets_of(backends), fixed - set(graph.written)
+    targets, fixed = targets_of(backend_for), fixed - set(graph.written)
     with compiling:
         graph = pack_convolutions(optimize(graph, targets), fixed, targets)
         derived = Derived(graph, fixed)
         if not (kept := _worth_keeping(graph, derived, targets)):
-            return compile_primitives(graph, backends)
+            return compile_primitives(graph)
         sources = [x for x in graph.inputs if any(x in derived.sources[y] for y in kept)]
-        plan = compile_primitives(Graph(tuple(sources), tuple(kept)), backends)
+        plan = compile_primitives(Graph(tuple(sources), tuple(kept)))
         strides = tuple(plan.fused.placement.windows[value].strides for value in kept)
         op = FrozenValues(plan, tuple(value.type for value in kept), strides)
-        return compile_primitives(_reading(graph, op, sources, kept), backends)
+        return compile_primitives(_reading(graph, op, sources, kept))
 
 
 def _worth_keeping(graph: Graph, derived: Derived, targets: Targets) -> list[Value]:

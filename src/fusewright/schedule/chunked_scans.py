@@ -5,7 +5,7 @@ from __future__ import annotations
 from fusewright.ir import scalar
 from fusewright.ir.layout import flatten
 from fusewright.ir.scalar import Checked, Load, Scalar, Scan
-from fusewright.ir.symbolic import Axis, Int, ceil_divide, product
+from fusewright.ir.symbolic import Axis, Int, ceil_divide, extent_of
 from fusewright.kernel.form import Part, Store, store
 from fusewright.schedule.partials import Allocate
 
@@ -31,7 +31,7 @@ def chunk_scan(part: Part, length: int, allocate: Allocate) -> list[Part]:
 
     chunked = part.rewritten(masked, axes=axes, replacements={along: chunk * length + within})
     (local,) = chunked.find(Scan)
-    totals, running = (allocate(scan.dtype, product(x.extent for x in outer)) for _ in range(2))
+    totals, running = (allocate(scan.dtype, extent_of(outer)) for _ in range(2))
 
     def place(number: Int) -> Int:
         return flatten([number if x is chunk else x for x in outer], [x.extent for x in outer])

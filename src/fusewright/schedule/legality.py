@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusewright.errors import ScheduleError
-from fusewright.ir.layout import flatten
+from fusewright.ir.layout import position_of
 from fusewright.ir.scalar import Reduce, Scan
 from fusewright.ir.symbolic import at_most, axes_of, coefficient, substitute
 from fusewright.kernel.form import Part
@@ -43,7 +43,7 @@ def _check_reduction(nest: LoopNest, reduction: Reduce | Scan) -> None:
         )
     if isinstance(reduction, Scan):
         order = [loop for kind in _SLOWEST_FIRST for loop in nest.bound(kind, swept=True)]
-        position = flatten(order, [loop.extent for loop in order])
+        position = position_of(order)
         if substitute(reduction.index, nest.traversal.index) != position:
             raise ScheduleError(
                 "a scan's loops must be serial, unrolled, thread, vector, in that order"

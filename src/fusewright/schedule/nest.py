@@ -22,7 +22,7 @@ from fusewright.ir.symbolic import (
     at_most,
     axes_of,
     ceil_divide,
-    product,
+    extent_of,
     substitute,
     terms_of,
     total,
@@ -177,7 +177,7 @@ class LoopNest:
 
     def count(self, *loops: Axis) -> int:
         """The iterations of loops with static extents."""
-        iterations = product(loop.extent for loop in loops)
+        iterations = extent_of(loops)
         assert isinstance(iterations, int)
         return iterations
 
@@ -197,7 +197,7 @@ class LoopNest:
 
     @property
     def grid(self) -> Int:
-        return product(loop.extent for loop in self.bound(Loop.GRID, Loop.CLUSTER))
+        return extent_of(self.bound(Loop.GRID, Loop.CLUSTER))
 
     @property
     def blocks(self) -> Int:

@@ -8,9 +8,9 @@ from dataclasses import replace
 import torch
 
 from fusewright.ir import scalar
-from fusewright.ir.layout import flatten
+from fusewright.ir.layout import position_of
 from fusewright.ir.scalar import Buffer, Component, Reduce, Scalar
-from fusewright.ir.symbolic import Axis, Int, ceil_divide, product
+from fusewright.ir.symbolic import Axis, Int, ceil_divide, extent_of
 from fusewright.kernel.canonical import simplify_axes
 from fusewright.kernel.form import Part, Store, store
 from fusewright.kernel.tiled_products import TiledProduct
@@ -44,7 +44,7 @@ def separate_partials(nest: LoopNest, allocate: Allocate) -> tuple[LoopNest, lis
         kept = [axis for axis in part.axes if axis not in over]
         owners = nest.bound(*PARALLEL, swept=over == nest.swept)
         owners = [x for x in owners if over != nest.swept or x in nest.partials]
-        partial = Axis("partial", product(loop.extent for loop in owners))
+        partial = Axis("partial", extent_of(owners))
         merged: dict[Scalar, Scalar] = {}
         for reduction in group:
             stores, state = _exchange(reduction, owners, partial, kept, allocate)
@@ -53,9 +53,9 @@ def separate_partials(nest: LoopNest, allocate: Allocate) -> tuple[LoopNest, lis
         due = [s for s in remaining if s.axes == frozenset(kept) and waits[s] <= set(group)]
         remaining = [s for s in remaining if s not in due]
         for component in (node for node in scalar.walk(remaining) if node in merged):
-            result = allocate(component.dtype, product(axis.extent for axis in kept))
-            due.append(store(result, _position(kept), component, kept))
-            finished[component] = scalar.load(result, _position(kept))
+            result = allocate(component.dtype, extent_of(kept))
+            due.append(store(result, position_of(kept), component, kept))
+            finished[component] = scalar.load(result, position_of(kept))
         finish = Part((partial, *kept), tuple(due)).rewritten(known=merged)
         finishes.append(simplify_axes(finish.keeping(finish.stores)))
     # A store may overwrite what the part reads, so it stays with the last launch that reads.
@@ -80,7 +80,7 @@ def _separate_column_sums(nest: LoopNest, allocate: Allocate) -> tuple[LoopNest,
         workspace = allocate(total.dtype, warp.extent * column.extent)
         place = row // WARP_ROWS * column.extent + column
         leading.append(store(workspace, place, Component(total, 0), [row, column]))
-        partials = scalar.load(workspace, _position([warp, column]))
+        partials = scalar.load(workspace, position_of([warp, column]))
         (merged[Component(total, 0)],) = scalar.reduced(total.combiner, (partials,), [warp])
     finish = Part((warp, column), tuple(x for x in part.stores if x in late)).rewritten(
         known=merged
@@ -99,12 +99,8 @@ def _exchange(
     stores, loads = [], []
     merged = [] if partial.extent == 1 else [partial]
     for position, operand in enumerate(reduction.operands):
-        workspace = allocate(operand.dtype, product(axis.extent for axis in (partial, *kept)))
+        workspace = allocate(operand.dtype, extent_of((partial, *kept)))
         value = Component(reduction, position)
-        stores.append(store(workspace, _position([*owners, *kept]), value, [*owners, *kept]))
-        loads.append(scalar.load(workspace, _position([*merged, *kept])))
+        stores.append(store(workspace, position_of([*owners, *kept]), value, [*owners, *kept]))
+        loads.append(scalar.load(workspace, position_of([*merged, *kept])))
     return stores, scalar.reduced(reduction.combiner, tuple(loads), merged)
-
-
-def _position(axes: Sequence[Axis]) -> Int:
-    return flatten(axes, [axis.extent for axis in axes])

@@ -9,7 +9,7 @@ from __future__ import annotations
 from fusewright.ir import scalar
 from fusewright.ir.layout import flatten
 from fusewright.ir.scalar import Component, Reduce, Scalar, Scan
-from fusewright.ir.symbolic import Axis, product
+from fusewright.ir.symbolic import Axis, extent_of, product
 from fusewright.kernel.canonical import simplify_axes
 from fusewright.kernel.form import Part, Store, store, typical_bytes
 from fusewright.kernel.products import Product, has_products
@@ -37,8 +37,8 @@ def has_short_runs(part: Part, sizes: SizeClass, vector_bytes: int) -> bool:
         and kept not in over
         and isinstance(length, int)
         and length <= (4 if length % lanes == 0 else 32) * lanes
-        and not sizes.at_most(product(axis.extent for axis in over - {inner}), SHORTEST_OUTER - 1)
-        and not sizes.at_most(product(axis.extent for axis in part.axes), FEWEST_ELEMENTS)
+        and not sizes.at_most(extent_of(over - {inner}), SHORTEST_OUTER - 1)
+        and not sizes.at_most(extent_of(part.axes), FEWEST_ELEMENTS)
     )
 
 

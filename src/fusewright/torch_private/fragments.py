@@ -12,12 +12,9 @@ from torch._guards import tracing
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import _sdpa_kernel
 
+from fusewright.torch_private.operators import is_higher_order
 from fusewright.torch_private.streams import example_of
 from fusewright.torch_private.tensors import version_of
-
-
-def is_higher_order(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.HigherOrderOperator)
 
 
 def is_checkpoint(node: fx.Node) -> bool:
@@ -44,7 +41,7 @@ def written_uncounted(node: fx.Node) -> list[fx.Node]:
         is_written = target._schema.is_mutable
     else:
         # Dynamo records an assignment to `.data` as `set_`, and runs no Triton kernel.
-        is_triton = is_higher_order(node) and "triton" in target.__name__
+        is_triton = is_higher_order(node.target) and "triton" in target.__name__
         is_written = is_triton or target is torch.Tensor.set_
     return node.all_input_nodes if is_written else []
 

@@ -14,12 +14,12 @@ from fusewright.cpu.processor import CACHE_LINE, Processor
 from fusewright.cpu.schedulers import tiling
 from fusewright.ir import scalar
 from fusewright.ir.dtypes import HALVES
-from fusewright.ir.layout import flatten
+from fusewright.ir.layout import position_of
 from fusewright.ir.rounding import ceil, round_up
 from fusewright.ir.scalar import Component, Load, Reduce, Scalar
-from fusewright.ir.symbolic import Axis, Int
+from fusewright.ir.symbolic import Axis, Int, extent_of
 from fusewright.kernel.form import Store, stride
-from fusewright.kernel.products import Product, extent_of, packing
+from fusewright.kernel.products import Product, packing
 from fusewright.ops.combiners import SUM
 from fusewright.schedule.builder import ScheduleBuilder
 from fusewright.schedule.nest import Loop
@@ -46,11 +46,11 @@ class _Block:
 
     @property
     def row(self) -> Int:
-        return _position(self.product.rows) % self.height
+        return position_of(self.product.rows) % self.height
 
     @property
     def column(self) -> Int:
-        return _position(self.product.columns) % self.width
+        return position_of(self.product.columns) % self.width
 
 
 def schedule_product(schedule: ScheduleBuilder, processor: Processor) -> bool:
@@ -103,10 +103,6 @@ def schedule_product(schedule: ScheduleBuilder, processor: Processor) -> bool:
     tiling.vectorize(schedule, column, lanes, 1)
     tiling.unswitch_innermost(schedule)
     return True
-
-
-def _position(axes: Sequence[Axis]) -> Int:
-    return flatten(axes, [axis.extent for axis in axes])
 
 
 def _is_in_memory(activation: Scalar, product: Product) -> bool:

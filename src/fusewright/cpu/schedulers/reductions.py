@@ -13,7 +13,7 @@ from fusewright.cpu.schedulers.collisions import colliding_axes
 from fusewright.cpu.schedulers.tiling import GRAIN, elements
 from fusewright.ir.dtypes import HALVES
 from fusewright.ir.scalar import Component, Load, Reduce, Scalar, Scan, walk
-from fusewright.ir.symbolic import Axis, product
+from fusewright.ir.symbolic import Axis, extent_of
 from fusewright.kernel.costs import EXPENSIVE, cost
 from fusewright.kernel.form import Part, stride
 from fusewright.ops.combiners import SUM
@@ -176,9 +176,7 @@ def _stage(schedule: ScheduleBuilder) -> None:
         for value in crossing_values(part, swept)
         if any(node.axes & swept and is_costly(node) for node in walk([value], _is_result))
     ]
-    size = product(axis.extent for axis in schedule.nest.swept) * sum(
-        x.dtype.itemsize for x in held
-    )
+    size = extent_of(schedule.nest.swept) * sum(x.dtype.itemsize for x in held)
     if held and schedule.sizes.at_most(size, STAGED_BYTES):
         is_looped = bool(schedule.nest.bound(Loop.SERIAL, swept=True))
         for node in held:

@@ -11,8 +11,8 @@ from dataclasses import astuple, dataclass
 from fusewright.cuda.device import VECTOR_BYTES, Device
 from fusewright.cuda.schedulers.layout import merged
 from fusewright.ir.rounding import ceil, power_of_two, round_up
-from fusewright.ir.symbolic import ceil_divide, hint, known_divisor
-from fusewright.kernel.products import Product, extent_of
+from fusewright.ir.symbolic import ceil_divide, extent_of, hint, known_divisor
+from fusewright.kernel.products import Product
 from fusewright.kernel.sizes import SizeClass
 from fusewright.loops.multipliers import GROUPS, MEMBERS, TensorCores, multiplier_for
 from fusewright.schedule.builder import ScheduleBuilder

@@ -13,7 +13,7 @@ from fusewright.cuda.schedulers.layout import (
 )
 from fusewright.cuda.schedulers.vectors import choose_vectors
 from fusewright.ir.rounding import ceil, power_of_two
-from fusewright.ir.symbolic import product
+from fusewright.ir.symbolic import extent_of
 from fusewright.kernel.ragged import Ragged, ragged_slots, skipped_rows
 from fusewright.schedule.builder import ScheduleBuilder
 from fusewright.schedule.nest import Loop, swept_axes
@@ -49,7 +49,7 @@ def _slots_innermost(schedule: ScheduleBuilder, slots: Ragged) -> None:
     schedule.phase(swept=(slots.axis,))
     runs = [axis for axis in part.axes if axis in slots.length.axes]
     has_rows = part.axes[-1] not in (*runs, slots.axis)
-    is_small = sizes.at_most(product(axis.extent for axis in runs), FEW_RUNS)
+    is_small = sizes.at_most(extent_of(runs), FEW_RUNS)
     threads = 2 * THREADS if is_small else THREADS
     if is_small or not has_rows:
         steps, copy = schedule.split(steps, slots.usual_length(part, sizes))
@@ -96,7 +96,7 @@ def _fill_rows(schedule: ScheduleBuilder, rows: Ragged) -> None:
     vectors = choose_vectors(part, rows.axis, sizes, may_peel=False).apply(schedule)
     steps, members = schedule.split(vectors, FILLING_THREADS)
     schedule.bind(members, Loop.THREAD)
-    is_small = sizes.at_most(product(axis.extent for axis in part.axes[:-1]), 8 * FEW_RUNS)
+    is_small = sizes.at_most(extent_of(part.axes[:-1]), 8 * FEW_RUNS)
     across = Across((2 * THREADS if is_small else THREADS) // FILLING_THREADS)
     schedule.reorder(divide_across(schedule, merged(schedule, part.axes[:-1]), across), members)
     schedule.stop(steps)

@@ -25,7 +25,7 @@ from fusewright.cuda.schedulers.vectors import (
 )
 from fusewright.ir.rounding import ceil, power_of_two
 from fusewright.ir.scalar import Scalar
-from fusewright.ir.symbolic import product
+from fusewright.ir.symbolic import extent_of, product
 from fusewright.schedule import sweeps
 from fusewright.schedule.builder import ScheduleBuilder
 from fusewright.schedule.nest import Storage, swept_axes
@@ -52,7 +52,7 @@ def schedule_rows(schedule: ScheduleBuilder, device: Device) -> None:
     part, sizes = schedule.part, schedule.sizes
     swept = swept_axes(part)
     vectors = choose_vectors(part, part.axes[-1], sizes, may_peel=len(swept) == 1)
-    count = vectors.count(sizes.bound(product(axis.extent for axis in swept)))
+    count = vectors.count(sizes.bound(extent_of(swept)))
     row_count = product(axis.extent for axis in part.axes if axis not in swept)
     # Few rows of a length that one warp covers gain nothing from more threads.
     plenty = device.multiprocessors * MAX_THREADS // min(count, 4 * STREAMING_THREADS) * 4

@@ -21,7 +21,7 @@ from fusewright.cuda.schedulers.rows import EXCHANGE_BYTES, fewest_threads
 from fusewright.cuda.schedulers.vectors import Vectors, choose_vectors
 from fusewright.ir.rounding import ceil
 from fusewright.ir.scalar import Load, Reduce
-from fusewright.ir.symbolic import product
+from fusewright.ir.symbolic import extent_of
 from fusewright.schedule import sweeps
 from fusewright.schedule.builder import ScheduleBuilder
 from fusewright.schedule.nest import Loop, Storage, swept_axes
@@ -47,7 +47,7 @@ def schedule_rows_and_columns(schedule: ScheduleBuilder, device: Device) -> None
     swept = swept_axes(part)
     kept = [axis for axis in part.axes if axis not in swept]
     vectors = choose_vectors(part, part.axes[-1], sizes, may_peel=len(swept) == len(kept) == 1)
-    count = vectors.count(sizes.bound(product(axis.extent for axis in swept)))
+    count = vectors.count(sizes.bound(extent_of(swept)))
     sums = sum(x.dtype.itemsize for r in part.find(Reduce) if r.over != swept for x in r.operands)
     most = max(min(ELEMENTS * 8 // max(sums, 8) // vectors.lanes, 8), 1)
     along = _along(count, most, vectors, device)
@@ -69,7 +69,7 @@ def schedule_rows_and_columns(schedule: ScheduleBuilder, device: Device) -> None
     elif resident * block <= device.resident_threads(PAIRED) and vectors.start is None:
         unroll *= 2
     blocks = max(device.resident_clusters(along.cluster) * resident // along.partials, 1)
-    rows = sizes.rough(product(axis.extent for axis in kept), blocks * threads * unroll * 4)
+    rows = sizes.rough(extent_of(kept), blocks * threads * unroll * 4)
     blocks = ceil(rows, threads * unroll * 4)
     if vectors.start is not None:
         # Rows a multiple of the lanes apart are aligned alike, so a thread keeps its columns.

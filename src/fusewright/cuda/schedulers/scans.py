@@ -7,7 +7,7 @@ from fusewright.cuda.schedulers.layout import Across, Along, divide_across, divi
 from fusewright.cuda.schedulers.vectors import Vectors, choose_vectors, reads_in_flight
 from fusewright.ir.rounding import ceil, power_of_two
 from fusewright.ir.scalar import Scan
-from fusewright.ir.symbolic import product
+from fusewright.ir.symbolic import extent_of, product
 from fusewright.kernel.form import Part
 from fusewright.kernel.sizes import SizeClass
 from fusewright.schedule.builder import ScheduleBuilder
@@ -42,8 +42,8 @@ def schedule_scan(schedule: ScheduleBuilder, device: Device) -> None:
     order = scan.order
     kept = [axis for axis in part.axes if axis not in scan.over]
     vectors = choose_vectors(part, part.axes[-1], sizes, may_peel=False)
-    length = sizes.rough(product(axis.extent for axis in order), 1 << 16)
-    rows = sizes.rough(product(axis.extent for axis in kept), device.multiprocessors * MAX_THREADS)
+    length = sizes.rough(extent_of(order), 1 << 16)
+    rows = sizes.rough(extent_of(kept), device.multiprocessors * MAX_THREADS)
     if is_inner := part.axes[-1] is order[-1]:
         along, across = _for_rows(part, vectors.lanes, length, rows, device)
         order[-1] = vectors.apply(schedule)

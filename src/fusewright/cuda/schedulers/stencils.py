@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from fusewright.cuda.device import MAX_REGISTERS, WARP, Device
 from fusewright.cuda.schedulers.vectors import Vectors, choose_vectors
-from fusewright.ir.symbolic import product
+from fusewright.ir.symbolic import extent_of
 from fusewright.kernel.stencils import Taps
 from fusewright.schedule.builder import ScheduleBuilder
 from fusewright.schedule.nest import Loop
@@ -36,7 +36,7 @@ def schedule_stencil(schedule: ScheduleBuilder, device: Device) -> bool:
     if any(store.lookups or store.combiner for store in part.stores):
         return False
     busy = device.multiprocessors * BUSY_THREADS
-    spare = sizes.rough(product(axis.extent for axis in part.axes) // busy, 2 * RESULTS)
+    spare = sizes.rough(extent_of(part.axes) // busy, 2 * RESULTS)
     *outer, inner = taps.in_memory_order(part)
     loops = {axis: axis for axis in outer}
     sliding = [axis for axis in reversed(outer) if axis in taps.sliding]

@@ -19,7 +19,7 @@ from fusewright.ir import scalar
 from fusewright.ir.layout import flatten
 from fusewright.ir.rounding import ceil, power_of_two
 from fusewright.ir.scalar import Load, Scalar
-from fusewright.ir.symbolic import Axis, Int, known_divisor, product
+from fusewright.ir.symbolic import Axis, Int, extent_of, known_divisor
 from fusewright.kernel.form import Access, Part, Store, fastest_axis, stride
 from fusewright.kernel.sizes import SizeClass
 from fusewright.schedule import sweeps
@@ -60,7 +60,7 @@ def schedule_transpose(schedule: ScheduleBuilder, device: Device) -> bool:
     if len(part.axes) < 2 or any(s.lookups or s.combiner for s in part.stores):
         return False
     crossing = _crossing_axes(part)
-    if crossing is None or sizes.at_most(product(x.extent for x in part.axes), SMALLEST_TRANSPOSE):
+    if crossing is None or sizes.at_most(extent_of(part.axes), SMALLEST_TRANSPOSE):
         return False
     read, written = crossing
     crossed = [x for x in part.accesses if written in x.axes and stride(x, read) == 1]

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from fusewright.ir.layout import flatten
+from fusewright.ir.layout import position_of
 from fusewright.ir.scalar import Lookup
 from fusewright.ir.symbolic import Axis, Int, axes_of, ceil_divide, coefficient, hint, product
 from fusewright.schedule.builder import ScheduleBuilder
@@ -49,7 +49,7 @@ def of_index(index: Int) -> Node | None:
     if len(known) < len(steps) or any(isinstance(axis, Lookup) for axis in steps):
         return None
     axes = sorted(known, key=lambda axis: -hint(known[axis]))
-    is_position = not axes_of(index - flatten(axes, [axis.extent for axis in axes]))
+    is_position = not axes_of(index - position_of(axes))
     return tuple(axes) if is_position else None
 
 

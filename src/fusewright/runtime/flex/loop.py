@@ -18,7 +18,7 @@ from fusewright.ir.rounding import ceil, round_up
 from fusewright.ops.base import concrete
 from fusewright.ops.flex_attention import EMPTY, FlexAttention, FlexAttentionBackward
 from fusewright.runtime.flex.graphs import backward_graph, forward_graph
-from fusewright.runtime.flex.tiling import Problem, Tile, tiling_of
+from fusewright.runtime.flex.tiling import Problem, ScoreTile, tiling_of
 from fusewright.runtime.instructions import CallLibrary, PlanInstruction
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def with_loop(instruction: PlanInstruction, compile: Callable[[Graph], Plan]) ->
 class _Step:
     """One tile, with its parts of tensors as the batches of matrices that products take."""
 
-    tile: Tile
+    tile: ScoreTile
     keys: slice | Tensor
     arguments: Sequence[Any]
     """What the tile's graph takes after the products."""

@@ -34,7 +34,7 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Tile:
+class ScoreTile:
     batches: slice
     key_heads: slice
     heads: slice
@@ -48,7 +48,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class FlexTiling:
-    tiles: tuple[Tile, ...]
+    tiles: tuple[ScoreTile, ...]
     blocks: tuple[int, ...]
     """The key blocks of the tiles with gaps, in one list so that one copy takes them to a GPU."""
 
@@ -67,7 +67,7 @@ def tiling_of(problem: Problem, admitted: bytes, shape: tuple[int, ...]) -> Flex
         b, h, i = (slice(x.start, x.stop) for x in region)
         own_heads = slice(h.start * problem.group, h.stop * problem.group)
         keys = splitter.keys_of(region)
-        tiles.append(Tile(b, h, own_heads, i, keys, first, slice(start, len(listed))))
+        tiles.append(ScoreTile(b, h, own_heads, i, keys, first, slice(start, len(listed))))
     return FlexTiling(tuple(tiles), tuple(listed))
 
 
