@@ -62,6 +62,11 @@ def is_ill_conditioned(
     """Whether other roundings make `run` break the rule too, with an error as large as ours."""
     if not actual.is_floating_point() or actual.shape != eager.shape:
         return False
+    # An infinity whose sign rests on a rounding was multiplied by about 0, and exactly 0 makes NaN.
+    is_undecided = eager.isinf() & (eager == -reference) & ~actual.isfinite()
+    actual = torch.where(is_undecided, eager, actual)
+    if is_undecided.any() and not accuracy.find_fault(actual, eager, reference):
+        return True
     ours, largest = _error(actual, reference), 0.0
     for seed in range(JITTERED_RUNS):
         # The fused kernels of attention take no float64, from which other roundings are made.

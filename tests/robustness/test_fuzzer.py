@@ -204,6 +204,17 @@ def test_only_an_error_that_other_roundings_reach_is_ill_conditioned():
     assert not is_excused(1e-5)
 
 
+def test_an_infinity_whose_sign_is_a_rounding_may_be_nan():
+    eager = torch.tensor([torch.inf, torch.inf])
+    reference = torch.tensor([-torch.inf, torch.inf], dtype=torch.float64)
+
+    def is_excused(*values):
+        return is_ill_conditioned(eager.clone, torch.tensor(values), eager, reference)
+
+    assert is_excused(torch.nan, torch.inf)
+    assert not is_excused(torch.nan, torch.nan) and not is_excused(0.0, torch.inf)
+
+
 def test_the_order_of_the_sum_in_a_float64_softmax_is_a_rounding():
     x = torch.tensor([2.0, 1.0, 8.0], dtype=torch.float64)
 
