@@ -2,7 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fusewright import InputError
+import fusewright
+from fusewright import InputError, TraceError
 
 
 def rows(table, index):
@@ -31,6 +32,45 @@ def test_a_sparse_gradient_is_eagers(name, dynamic, device):
     )
     assert ours.layout == eagers.layout
     torch.testing.assert_close(ours.to_dense(), eagers.to_dense())
+
+
+class AddsUpItsGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, total):
+        context.total = total
+        return x * 2
+
+    @staticmethod
+    def backward(context, grad):
+        context.total.add_(grad.sum())
+        return grad * 2, None
+
+
+def test_what_follows_from_a_sparse_gradient_can_update_an_argument():
+    def tied(table, total):
+        return CASES["tied"](AddsUpItsGradient.apply(table, total), torch.tensor([1, 2, 2]))
+
+    table, totals = torch.randn(5, 4, requires_grad=True), [torch.zeros(()), torch.zeros(())]
+    for function, total in zip(
+        (torch.compile(tied, backend="fusewright"), tied), totals, strict=True
+    ):
+        function(table, total).sum().backward()
+    torch.testing.assert_close(*totals)
+
+
+def test_checking_every_call_accepts_sparse_gradients(monkeypatch):
+    monkeypatch.setenv("FUSEWRIGHT_CHECK", "1")
+    table, index = torch.randn(10, 4, requires_grad=True), torch.tensor([1, 2, 2])
+    torch.compile(CASES["once"], backend="fusewright")(table, index).sum().backward()
+    assert table.grad.is_sparse
+    assert fusewright.bisect(CASES["once"], table, index, gradients=True) is None
+
+
+def test_a_trace_refuses_sparse_tensors():
+    matrix = torch.eye(3).to_sparse()
+    for function in (lambda x: x.to_sparse().to_dense().sin(), lambda x: matrix @ x):
+        with pytest.raises(TraceError, match="sparse"):
+            fusewright.trace(function, torch.randn(3, 3))
 
 
 def test_batched_gradients_are_refused_by_name():

@@ -15,6 +15,7 @@ from fusewright.aten.decompositions import decompositions
 from fusewright.aten.gradients import DIFFERENTIATED, REFUSAL
 from fusewright.aten.recorder import BARRIER, DETACHED, WHOLE_LINEAR, annotate_new_nodes
 from fusewright.aten.sources import CALLS, MODULES, name_of, source_of
+from fusewright.aten.sparse import mark_sparse, may_be_sparse
 from fusewright.aten.storage import writes
 from fusewright.errors import TraceError
 from fusewright.torch_private import tracing
@@ -54,7 +55,10 @@ def functional(module: fx.GraphModule, fakes: Fakes) -> fx.GraphModule:
             _make_portable(node)
     graph.eliminate_dead_code(lambda x: x.is_impure() or x.meta.get(BARRIER) == _UNSEEN_WRITE)
     _add_barriers(graph)
+    mark_sparse(graph.nodes)
     for node in graph.nodes:
+        if may_be_sparse(node):
+            raise TraceError(f"{name_of(node)} makes a sparse tensor", at=source_of(node))
         node.meta[DIFFERENTIATED] = True
     module.recompile()
     return module

@@ -26,7 +26,7 @@ from fusewright.aten.lowerings.random import is_key_draw
 from fusewright.aten.operands import as_tensor, resized
 from fusewright.aten.sizes import Sizes
 from fusewright.aten.sources import name_of, source_of
-from fusewright.aten.sparse import mark_sparse, may_be_sparse
+from fusewright.aten.sparse import as_dense, mark_sparse, may_be_sparse
 from fusewright.aten.validity import eager_refusal
 from fusewright.aten.views import as_view, operands_as_views
 from fusewright.errors import CompilerError, GraphError, InputError
@@ -261,7 +261,9 @@ class _Importer:
         target, source = fx.node.map_arg(node.args[:2], self.values.__getitem__)
         assert isinstance(target, Value)
         assert isinstance(source, Value)
-        if node.args[1] not in self.viewed_updates:
+        if may_be_sparse(node):
+            source = as_dense(source, self.builder.type_of(node.all_input_nodes[-1].meta["val"]))
+        elif node.args[1] not in self.viewed_updates:
             source = _contents(self.emulation.contents(node.all_input_nodes[-1]) or source)
         self.mutations[target] = as_tensor(source, target.type)
         return self.mutations[target]

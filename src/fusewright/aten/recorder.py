@@ -77,6 +77,8 @@ class TraceMode(TorchFunctionMode):
         is_fake = tracing.is_fake(x)
         if is_fake and self.node_of(x) is not None:
             return x
+        if x.layout is not torch.strided:
+            raise TraceError(f"a trace cannot read a tensor with the layout {x.layout}")
         if id(x) not in self.stand_ins:
             fake = self.stand_ins[id(x)] = x if is_fake else self._fakes.like(x)
             tracing.add_input(fake, f"captured{len(self.captured)}")

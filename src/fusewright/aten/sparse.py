@@ -7,6 +7,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, fx
 
+from fusewright import ops
+from fusewright.ir.graph import TensorType, Value
+
 _MARK = "fusewright_sparse"
 
 
@@ -24,3 +27,12 @@ def mark_sparse(nodes: Iterable[fx.Node]) -> None:
 def may_be_sparse(node: fx.Node) -> bool:
     """The graph then holds its result as it holds any object of the host."""
     return _MARK in node.meta
+
+
+def as_dense(held: Value, like: TensorType) -> Value:
+    """The values of such a result, in a new tensor that kernels can read."""
+    return ops.python_call(_dense_copy, [held], [like])[0]
+
+
+def _dense_copy(x: Tensor) -> Tensor:
+    return x.to_dense().clone(memory_format=torch.contiguous_format)

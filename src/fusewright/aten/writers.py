@@ -14,6 +14,7 @@ from torch import Tensor, fx
 
 from fusewright import torch_private
 from fusewright.aten.builder import Builder
+from fusewright.aten.sparse import may_be_sparse
 from fusewright.ir.dtypes import KERNEL_DTYPES
 from fusewright.ir.symbolic import Int
 from fusewright.ops.boundary import with_strides
@@ -69,14 +70,14 @@ class InPlace:
 
 def in_place_form(node: fx.Node) -> InPlace | None:
     """For a scatter that is left to PyTorch."""
-    operator = _IN_PLACE.get(node.target)
+    operator = None if may_be_sparse(node) else _IN_PLACE.get(node.target)
     return InPlace(operator) if operator and _can_copy(node.meta["val"]) else None
 
 
 def written_keywords(node: fx.Node) -> list[str]:
     """The keywords that hold what the call writes, if a plan can make their copies itself."""
     wrapper = wrapped_writes.wrapper_of(node)
-    if wrapper is None:
+    if wrapper is None or may_be_sparse(node):
         return []
     operator: Any = node.args[0]
     names = wrapped_writes.written_keywords(wrapper, operator)

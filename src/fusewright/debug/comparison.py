@@ -59,6 +59,7 @@ def compare(
         if getattr(actual, fact) != getattr(eager, fact):
             found, wanted = getattr(actual, fact), getattr(eager, fact)
             return Mismatch(math.inf, f"its {fact} is {found}, expected {wanted}")
+    actual, eager = actual.to_dense(), eager.to_dense()
     if torch.equal(actual, eager) or _is_within_ulps(actual, eager):
         return None
     dtype, actual, eager = actual.dtype, *map(as_real, (actual, eager))

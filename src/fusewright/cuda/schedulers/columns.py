@@ -10,7 +10,7 @@ from fusewright.cuda.schedulers.rows import held_elements, in_shared_memory
 from fusewright.cuda.schedulers.vectors import Vectors, choose_vectors, reads_in_flight
 from fusewright.ir.rounding import ceil, power_of_two
 from fusewright.ir.scalar import Scalar
-from fusewright.ir.symbolic import product
+from fusewright.ir.symbolic import extent_of
 from fusewright.kernel.form import Part
 from fusewright.schedule import sweeps
 from fusewright.schedule.builder import ScheduleBuilder
@@ -29,10 +29,10 @@ def schedule_columns(schedule: ScheduleBuilder, device: Device) -> None:
     part, sizes = schedule.part, schedule.sizes
     swept = swept_axes(part)
     vectors = choose_vectors(part, part.axes[-1], sizes, may_peel=False)
-    length = sizes.bound(product(axis.extent for axis in swept))
+    length = sizes.bound(extent_of(swept))
     resident = device.multiprocessors * device.threads
     kept = sizes.rough(
-        product(x.extent for x in part.axes if x not in swept) // vectors.lanes, 2 * resident
+        extent_of(x for x in part.axes if x not in swept) // vectors.lanes, 2 * resident
     )
     inner = vectors.axis.extent // vectors.lanes
     width = sizes.bound(inner) if sizes.at_most(inner, WHOLE_WIDTH) else None

@@ -14,7 +14,7 @@ from fusewright.cuda.schedulers.vectors import (
     vectors_across_rows,
 )
 from fusewright.ir.scalar import Load
-from fusewright.ir.symbolic import Axis, product
+from fusewright.ir.symbolic import Axis, extent_of
 from fusewright.kernel.form import Part, stride, typical_bytes
 from fusewright.kernel.sizes import SizeClass
 from fusewright.schedule.builder import ScheduleBuilder
@@ -39,7 +39,7 @@ def schedule_pointwise(schedule: ScheduleBuilder, device: Device) -> None:
     elif spanning := vectors_across_rows(part, vectors, sizes):
         vectors, inner = spanning, schedule.merge(outer.pop(), inner)
     unroll = min(reads_in_flight(part, vectors.lanes, BYTES_IN_FLIGHT), 8)
-    count = product(loop.extent for loop in (*outer, inner))
+    count = extent_of((*outer, inner))
     # Small work is over sooner if every multiprocessor has some.
     if isinstance(count, int) and count <= device.multiprocessors * 1024 * vectors.lanes:
         unroll = 1
