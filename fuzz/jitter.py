@@ -100,6 +100,8 @@ class Jitter(TorchDispatchMode):
         floats = [x.dtype for x in tree_leaves(args) if _is_float(x)]
         if not floats or func.is_view or "empty" in str(func):
             return func(*args, **kwargs)
+        if func in _SUMS and self._is_exact and floats[0] is torch.float64:
+            return sum(func(part, *args[1:], **kwargs) for part in _coarse_and_fine(args[0]))
         if func in _SUMS and self._keeps_kernels:
             return func(self._shuffled(*args[:2]), *args[1:], **kwargs)
         if func in _SOFTMAXES and self._keeps_kernels and floats[0] is torch.float64:
@@ -148,6 +150,13 @@ class Jitter(TorchDispatchMode):
             return x.to(torch.float64, memory_format=torch.contiguous_format, copy=True)
         noise = torch.rand(x.shape, generator=self._generator, dtype=torch.float64).to(x.device)
         return x.double().contiguous() * (1 + (2 * noise - 1) * spread)
+
+
+def _coarse_and_fine(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The coarse parts have so few bits that they add up exactly, in any order."""
+    bound = 4 * x.abs().nan_to_num(0, 0).sum()
+    coarse = ((x + bound) - bound).nan_to_num(0, 0, 0)
+    return coarse, x - coarse
 
 
 def _channels_last(x: Tensor) -> Tensor:

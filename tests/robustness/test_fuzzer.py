@@ -215,6 +215,13 @@ def test_an_infinity_whose_sign_is_a_rounding_may_be_nan():
     assert not is_excused(torch.nan, torch.nan) and not is_excused(0.0, torch.inf)
 
 
+def test_the_first_jitter_adds_float64_exactly():
+    x = torch.tensor([1e17, 3.0, -1e17, 0.25], dtype=torch.float64)
+    with Jitter(0):
+        total, endless = x.sum(), (x / 0).abs().sum()
+    assert (total, endless) == (3.25, torch.inf) and x.sum() != 3.25
+
+
 def test_the_order_of_the_sum_in_a_float64_softmax_is_a_rounding():
     x = torch.tensor([2.0, 1.0, 8.0], dtype=torch.float64)
 
