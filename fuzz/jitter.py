@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ _COMPOSITE = re.compile("norm|softmax|var|mean|logsumexp|cumsum")
 """These round on the way even where the result comes out exact."""
 _ACCUMULATING = re.compile("index_put|index_add|scatter_add|cumsum|unfold_backward")
 """Eager may round these to 16 bits after each addition."""
+_FUSED = re.compile("norm|scaled_dot_product")
 _SUMS = (torch.ops.aten.sum.default, torch.ops.aten.sum.dim_IntList, torch.ops.aten.mean.dim)
 _SOFTMAXES = (torch.ops.aten._softmax.default, torch.ops.aten._log_softmax.default)
 _SCATTERS = (torch.ops.aten.scatter_add.default, torch.ops.aten.index_add.default)
@@ -70,7 +72,8 @@ def is_ill_conditioned(
     ours, largest = _error(actual, reference), 0.0
     for seed in range(JITTERED_RUNS):
         # The fused kernels of attention take no float64, from which other roundings are made.
-        with Jitter(seed), sdpa_kernel(SDPBackend.MATH):
+        attention = contextlib.nullcontext() if seed % 2 else sdpa_kernel(SDPBackend.MATH)
+        with Jitter(seed), attention:
             other = run()
         error = _error(other, reference)
         if ours <= 4 * error and accuracy.find_fault(other, eager, reference):
@@ -84,8 +87,9 @@ def is_ill_conditioned(
 class Jitter(TorchDispatchMode):
     """Moves the operands and the result of each op that rounds by about one rounding error.
 
-    With an odd seed, sums and norms are instead left to eager's own kernels, a sum with its terms
-    in another order. With seed 0 nothing is moved: each op is computed in float64 and rounded once.
+    With an odd seed, sums, norms and attention are instead left to eager's own kernels, a sum with
+    its terms in another order. With seed 0 nothing is moved: each op is computed in float64 and
+    rounded once.
     """
 
     def __init__(self, seed: int) -> None:
@@ -108,11 +112,16 @@ class Jitter(TorchDispatchMode):
             # No wider dtype can show how the sum inside rounds, but another order of it does.
             with self:
                 return _SPELLED_OUT[func](*args, **kwargs)
-        if "norm" in str(func) and self._keeps_kernels:
+        if _FUSED.search(str(func)) and self._keeps_kernels:
             return func(*args, **kwargs)
-        if func in _SCATTERS and self._keeps_kernels and args[0].is_cuda:
+        if func in _SCATTERS and self._keeps_kernels:
             # Atomics may add in any order, and so also one term after another, as the CPU does.
-            return func(*tree_map_only(Tensor, Tensor.cpu, args), **kwargs).to(args[0].device)
+            base, dim, index, terms = tree_map_only(Tensor, Tensor.cpu, args)
+            if index.ndim and terms.ndim:
+                along = dim % index.ndim
+                order = torch.randperm(index.shape[along], generator=self._generator)
+                index, terms = index.index_select(along, order), terms.index_select(dim, order)
+            return func(base, dim, index, terms, **kwargs).to(args[0].device)
         if func is torch.ops.aten.index_put.default and self._keeps_kernels:
             # Eager adds in the order of the index's strides. Dense copies give the logical order.
             dense = tree_map_only(Tensor, lambda x: x.cpu().contiguous(), args)
