@@ -211,3 +211,15 @@ def test_crowded_sums_are_as_accurate_as_eagers_sorted_ones():
 
     at = torch.zeros(3000, dtype=torch.int64, device="cuda")
     Target("gpu").check(function, torch.full((3000, 40), 0.1, device="cuda"), at)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("is_centred", [False, True])
+def test_a_scatter_for_each_row_adds_once_when_blocks_share_the_row(is_centred, rows, target):
+    def summed_and_counted(x, scales, places, counts):
+        total = (x * scales[:, None]).sum(1, keepdim=True)
+        return x - total if is_centred else total, counts.index_add(0, places, scales)
+
+    x, scales = target.randn(rows, 300_000).round(), target.randn(rows).round() + 5
+    places, counts = torch.arange(rows, device=target.device) % 2, target.randn(4).round()
+    target.check(summed_and_counted, x, scales, places, counts)

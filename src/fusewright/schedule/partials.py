@@ -35,9 +35,9 @@ def separate_partials(nest: LoopNest, allocate: Allocate) -> tuple[LoopNest, lis
     leading: list[Store] = []
     finishes: list[Part] = []
     finished: dict[Scalar, Scalar] = {}
-    # The first launch would repeat a store that does not span the rows once for each of them.
-    carried = [r.over for r in unfinished if r.over != nest.swept]
-    remaining = [s for s in part.stores if waits[s] or any(not s.axes & x for x in carried)]
+    # A store that does not span what blocks share would be repeated by each, and may be a sum.
+    shared = {r.over for r in unfinished}
+    remaining = [s for s in part.stores if waits[s] or any(not s.axes & x for x in shared)]
     unblocked = [s for s in part.stores if s not in remaining]
     for over in dict.fromkeys(r.over for r in first):
         group = [r for r in first if r.over == over]
