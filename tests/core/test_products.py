@@ -71,6 +71,13 @@ def test_a_layer_norm_and_the_halves_of_one_weight(target):
     assert launches(target) == 1
 
 
+def test_rows_that_are_scaled_by_a_count(target):
+    def project(marks, weight):
+        return F.linear((marks * marks.sum(-1, keepdim=True)).float(), weight)
+
+    target.check(project, target.randn(1, 64) > 0, target.randn(100, 64))
+
+
 def test_projections_with_rotation_and_cache_writes_share_a_launch(target):
     def project(x, gain, weights, cos, sin, keys, values, position):
         y = rms_norm(x, gain)

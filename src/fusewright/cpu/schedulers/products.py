@@ -95,7 +95,8 @@ def schedule_product(schedule: ScheduleBuilder, processor: Processor) -> bool:
         elements = _unroll_codes(schedule, product.depth, codes)
         tiling.vectorize(schedule, elements, lanes, 2 if codes == 1 else 1)
         for total in schedule.nest.part.find(Reduce) if is_precise else ():
-            if total.combiner is SUM:  # Roundings of repeated terms lean one way, and add up.
+            # Roundings of repeated terms lean one way, and add up.
+            if total.combiner is SUM and total.dtype.is_floating_point:
                 schedule.widen(total, lanes // 2)
         tiling.unswitch_innermost(schedule)
     _multiply(schedule, block, stores[sums], tile, lanes)
