@@ -12,6 +12,7 @@ import contextlib
 import functools
 import json
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +29,8 @@ from benchmarks.worker import measure_all
 SIDES = ("inductor", "fusewright", "eager")
 CALLS_PER_ROUND = 3
 TIMINGS = 3
+SECONDS_APART = 0.05
+"""Timings that follow each other at once can all fall into one burst of another worker."""
 COLUMNS = (
     *(Column(f"{side}_us", (side, "µs")) for side in ("eager", "inductor", "fusewright")),
     Column("speedup_over_eager", ("speed vs", "eager"), ".2f"),
@@ -181,7 +184,11 @@ def _seconds(call: timing.Call, case: Case, device: str) -> float:
     if case.many_launches:
         call()
         return timing.busy_seconds(call)
-    return min(timing.device_seconds(call, CALLS_PER_ROUND) for _ in range(TIMINGS))
+    medians = [timing.device_seconds(call, CALLS_PER_ROUND)]
+    for _ in range(TIMINGS - 1):
+        time.sleep(SECONDS_APART)
+        medians.append(timing.device_seconds(call, CALLS_PER_ROUND))
+    return min(medians)
 
 
 def _earlier_rows(

@@ -219,7 +219,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     names = select(parser, cases(), options.filter)
     report = Report(options, describe_machine("cuda"), COLUMNS, names)
     jobs = {name: functools.partial(measure, name, options) for name in names}
-    with contextlib.closing(measure_all("cuda", options.jobs, jobs, pause=False)) as rows:
+    with contextlib.closing(measure_all("cuda", options.jobs, jobs)) as rows:
         for row in rows:
             report.add(row)
     return report.finish()
