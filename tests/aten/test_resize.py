@@ -77,6 +77,13 @@ def test_blends_in_both_directions(mode, antialias, corners, device):
     )
 
 
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_the_gradient_of_a_strong_shrink_takes_a_pass_for_each_dim(mode, device):
+    x = torch.randn(2, 3, 33, 21, device=device)
+    report = check_gradients(lambda x: F.interpolate(x, (4, 5), mode=mode), x)
+    assert len(report.kernels) == 3
+
+
 def test_a_nearest_pixel_that_float32_rounds_down(device):
     function, x = resizing(size=82), torch.arange(2.0, device=device).view(1, 1, 2)
     assert function(x)[0, 0, 41] == 0, "the exact ratio gives pixel 1"

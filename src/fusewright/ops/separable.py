@@ -23,6 +23,7 @@ from fusewright.ops.windows import Tap, Windows
 
 MOST_TAPS_IN_ONE_PASS = 16
 """Beyond this, one pass for each dim does so much less work that it pays for its memory."""
+LEAST_SPREAD = 8
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,8 @@ class Separable(Stencil):
         """Ops that do the work one after the other."""
         dims = [dim for dim, w in enumerate(self.windows) if w != self.untouched(w.size)]
         taps = product(self.steps)
-        if len(dims) < 2 or (isinstance(taps, int) and taps <= MOST_TAPS_IN_ONE_PASS):
+        is_light = isinstance(taps, int) and taps <= MOST_TAPS_IN_ONE_PASS
+        if len(dims) < 2 or (is_light and not self._spreads(self.windows[dims[0]])):
             return [self]
         old, new = (self.sizes, self.counts)[:: -1 if self.is_transposed else 1]
         shape, found = list(old), []
@@ -70,6 +72,10 @@ class Separable(Stencil):
             found.append(dataclasses.replace(self, windows=tuple(windows)))
             shape[dim] = new[dim]
         return found
+
+    def _spreads(self, windows: Windows) -> bool:
+        """Whether a gradient grows so much along this dim that the passes before cost little."""
+        return self.is_transposed and hint(windows.size) >= LEAST_SPREAD * hint(windows.count)
 
     def expand(self, *operands: Value) -> Value:
         (x,), (*earlier, last) = operands, self.passes()
