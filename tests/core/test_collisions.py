@@ -223,3 +223,15 @@ def test_a_scatter_for_each_row_adds_once_when_blocks_share_the_row(is_centred, 
     x, scales = target.randn(rows, 300_000).round(), target.randn(rows).round() + 5
     places, counts = torch.arange(rows, device=target.device) % 2, target.randn(4).round()
     target.check(summed_and_counted, x, scales, places, counts)
+
+
+@pytest.mark.parametrize("other", [lambda x: x * 2, lambda x: x.sum(0), lambda x: x.sum(1)])
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("shape", [(1, 16), (5, 300), (600, 40)])
+def test_a_scatter_for_each_row_adds_once_when_its_reduction_folds_away(shape, dim, other, target):
+    def counted(x, terms, counts):
+        places = x.sum(dim, keepdim=True).argmax(dim)
+        return other(x), counts.index_add(0, places, terms)
+
+    terms = target.randn(shape[1 - dim]).round() + 5
+    target.check(counted, target.randn(*shape).round(), terms, target.randn(2).round())

@@ -34,8 +34,9 @@ from fusewright.loops.tiles.block import write_tiles
 from fusewright.loops.writer import NestWriter
 from fusewright.schedule.builder import Schedule
 from fusewright.schedule.nest import LoopNest
-from fusewright.schedule.partials import separate_partials
+from fusewright.schedule.partials import Allocate, separate_partials
 from fusewright.schedule.realigning import separate_tables
+from fusewright.schedule.scatters import separate_repeated_scatters
 from fusewright.schedule.specialize import index_dtype, specialize
 from fusewright.schedule.split_reductions import has_short_runs, split_reductions
 
@@ -107,9 +108,7 @@ def _within_budget(
         return workspaces[-1]
 
     def rounds_of_part(part: Part) -> list[list[Section]]:
-        if has_short_runs(part, sizes, generator.target.vector_bytes):
-            return [x for piece in split_reductions(part, allocate) for x in rounds([piece])]
-        if pieces := generator.divide(part, sizes, allocate):
+        if pieces := _divided(part, sizes, generator, allocate):
             return [x for piece in pieces for x in rounds([piece])]
         schedule, leading, nests, following = generator.schedule(part, sizes, budget), [], [], []
         for nest in schedule.nests:
@@ -145,6 +144,17 @@ def _within_budget(
         for function, sections in zip(functions, groups, strict=True)
     )
     return Variant(sizes, tuple(launches), tuple(workspaces))
+
+
+def _divided(
+    part: Part, sizes: SizeClass, generator: Generator, allocate: Allocate
+) -> list[Part] | None:
+    """The parts that run in this one's place, in order, if it is not to be scheduled whole."""
+    if pieces := separate_repeated_scatters(part):
+        return pieces
+    if has_short_runs(part, sizes, generator.target.vector_bytes):
+        return split_reductions(part, allocate)
+    return generator.divide(part, sizes, allocate)
 
 
 def write_function(
