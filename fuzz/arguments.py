@@ -27,6 +27,25 @@ def special(count, generator):
     values[places] = torch.tensor([-0.0, torch.inf, -torch.inf, torch.nan])[places % 4]
     return values
 """
+FLEX_PRELUDE = """\
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+
+def flex(q, k, v, score, mask, block):
+    sizes = *q.shape[:3], k.shape[2]
+    if torch.compiler.is_compiling():
+        blocks = create_block_mask(mask, *sizes, q.device, block)
+        return flex_attention(q, k, v, score, blocks, enable_gqa=True)
+    # Eager's own is spelled out, so that its roundings can be jittered.
+    places = torch.meshgrid([torch.arange(n, device=q.device) for n in sizes], indexing="ij")
+    wide = torch.promote_types(q.dtype, torch.float32)
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = score(q.to(wide) @ k.to(wide).mT * q.shape[3] ** -0.5, *places)
+    scores = torch.where(mask(*places), scores, -torch.inf)
+    is_hidden = (scores == -torch.inf).all(3, keepdim=True)
+    return scores.masked_fill(is_hidden, 0).softmax(3).masked_fill(is_hidden, 0).to(q.dtype) @ v
+"""
+"""Only the scripts that call it hold it."""
 
 
 def argument_source(feed: Feed, shape: Sequence[int], dtype: torch.dtype, bound: int) -> str:

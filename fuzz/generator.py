@@ -8,7 +8,7 @@ import random
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
-from fuzz import images, moves, products, tiles
+from fuzz import attention, images, losses, moves, products, tiles
 from fuzz.arguments import CHANNELS_LAST
 from fuzz.draft import Draft
 from fuzz.program import Program
@@ -22,8 +22,12 @@ TRAITS = {
     "images": 0.15,
     "products": 0.1,
     "tiles": 0.08,
+    "flex": 0.015,
+    "losses": 0.015,
 }
 """The share of programs that have each."""
+NEED_DYNAMO = ("flex", "losses")
+"""The families whose ops only `torch.compile` finds."""
 
 
 def generate(seed: int, always: Collection[str] = ()) -> Program:
@@ -61,7 +65,7 @@ def _draw(rng: random.Random, always: Collection[str], family: str | None) -> Pr
     ]
     if not computed or (backward and any(step.writes for step in computed)):
         raise Unfit("nothing to compare")
-    dynamic, dynamo = has("dynamic"), has("dynamo")
+    dynamic, dynamo = has("dynamic"), has("dynamo") or family in NEED_DYNAMO
     program = Program(tuple(draft.steps), tuple(outputs), (sizes,), dynamic, backward, dynamo)
     for _ in range(4 * dynamic):
         twice = replace(program, calls=(sizes, _other_sizes(rng, sizes)))
@@ -118,6 +122,8 @@ FAMILIES = {
     "images": (_image_sizes, images.WEIGHTS),
     "products": (_row_sizes, products.WEIGHTS),
     "tiles": (_tile_sizes, tiles.WEIGHTS),
+    "flex": (_tile_sizes, attention.WEIGHTS),
+    "losses": (_tile_sizes, losses.WEIGHTS),
 }
 """For each kind of program with moves of its own: how its sizes are drawn, and those moves."""
 

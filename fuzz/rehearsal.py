@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fuzz.arguments import PRELUDE, argument_source
+from fuzz.arguments import FLEX_PRELUDE, PRELUDE, argument_source
 from fuzz.program import Kind, Step
 
 MAX_ELEMENTS = 1 << 20
@@ -33,7 +33,7 @@ class Rehearsal:
         """The source of each argument."""
         self._backward = backward
         self._names: dict[str, Any] = {"N": sizes, "device": "cpu"}
-        exec(PRELUDE, self._names)
+        exec(PRELUDE + FLEX_PRELUDE, self._names)
         self._rounded: set[int] = set()
         self._read_only: set[int] = set()
 
@@ -52,7 +52,8 @@ class Rehearsal:
         self.values[step.name] = value
 
     def _evaluate(self, text: str, **replaced: Tensor) -> Any:
-        return eval(text, self._names, self.values | replaced)
+        # The values are globals, since a lambda does not see the locals of `eval`.
+        return eval(text, self._names | self.values | replaced)
 
     def _argument(self, step: Step) -> Tensor:
         assert step.feed is not None
@@ -82,6 +83,7 @@ class Rehearsal:
             wide = on_copies(_widened).double()
             limit = min(MAX_MAGNITUDE, torch.finfo(result.dtype).max / 2)
             _require(_largest(wide) <= limit, "near overflow")
+            _require(not (result.isinf() & wide.isfinite()).any(), "eager overflows on the way")
             rounded |= step.kind is Kind.ROUNDS or not _same(result.double(), wide)
             if step.kind in (Kind.SUMS, Kind.ACCUMULATES):
                 # Whole numbers add up alike in any order, as long as every partial sum fits.

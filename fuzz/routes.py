@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import math
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -17,14 +19,18 @@ from torch import Tensor, fx
 from torch._dynamo.source import LocalSource
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import fx_placeholder_vals
+from torch.nn.attention import flex_attention
 
 from fusewright.aten.importer import import_graph
 from fusewright.frontend import compiled
 from fusewright.frontend.backend import backend
+from fusewright.frontend.linear_loss import loop as loss_loop
+from fusewright.frontend.linear_loss import matching as loss_matching
 from fusewright.ir.graph import Graph
 from fusewright.native.backend import Backend
 from fusewright.runtime.backends import backend_for
 from fusewright.runtime.driver import compile_graph
+from fusewright.runtime.flex import loop as flex_loop
 from fusewright.runtime.plan import Plan
 from fuzz.described import DESCRIBED, Described
 
@@ -75,10 +81,24 @@ def through_dynamo(
         with (
             mock.patch.object(compiled, "compile_graph", (compiler or Compiler()).compile),
             mock.patch.dict(os.environ, FUSEWRIGHT_GRAPH_CACHE="0"),
+            _short_loops(),
+            # PyTorch refuses FlexAttention's gradients on a CPU, and we can compute them there.
+            mock.patch.object(flex_attention, "_validate_device", lambda *_: None),
         ):
             return results(optimized, arguments)
 
     return run
+
+
+@contextlib.contextmanager
+def _short_loops() -> Iterator[None]:
+    """Small programs get several chunks of a loss and several tiles of scores, as large ones do."""
+    with (
+        mock.patch.object(loss_matching, "FEWEST_SAVED_BYTES", -math.inf),
+        mock.patch.object(loss_loop, "most_rows", lambda *_: loss_loop.TILE_ROWS),
+        mock.patch.multiple(flex_loop, CPU_TILE=(6000, 20), GPU_TILE=(6000, 20)),
+    ):
+        yield
 
 
 # With symbolic sizes, the cache of fake tensors costs more time than it saves.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fuzz.arguments import PRELUDE
+from fuzz.arguments import FLEX_PRELUDE, PRELUDE
 from fuzz.program import Program
 from fuzz.rehearsal import Rehearsal, Unfit
 
@@ -47,6 +47,7 @@ def script_of(program: Program, device: str = "cpu") -> str:
     returned = f"    return [{', '.join(program.outputs)}]"
     sections = [
         PRELUDE.rstrip(),
+        *([FLEX_PRELUDE.rstrip()] if any("flex(" in line for line in body) else []),
         f"DEVICE, DYNAMIC, BACKWARD, DYNAMO = {flags}",
         "\n".join([f"def program({', '.join(parameters)}):", *body, returned]),
         "\n".join(["def calls(device):", *calls]),

@@ -15,8 +15,10 @@ import pytest
 import torch
 
 from fusewright import ops
+from fusewright.frontend.linear_loss import loop as loss_loop
 from fusewright.fusion import reuse as memory
 from fusewright.ops import combiners
+from fusewright.runtime.flex import loop as flex_loop
 from fuzz import described
 from fuzz.generator import generate
 from fuzz.jitter import Jitter, is_ill_conditioned
@@ -113,6 +115,35 @@ def test_a_planted_fault_is_caught(plant, word, monkeypatch):
     with monkeypatch.context() as patch:
         plant(patch)
         program = first_wrong_program(word)
+    assert judge(script_of(program), "cpu").outcome is Outcome.PASSED
+
+
+def drop_the_gradient_of_earlier_chunks(monkeypatch):
+    multiply = loss_loop._multiply_into
+    monkeypatch.setattr(loss_loop, "_multiply_into", lambda *x, adds: multiply(*x, adds=False))
+
+
+def drop_the_tiles_of_later_queries(monkeypatch):
+    set_rows = flex_loop._Step.set_rows
+
+    def set_first_rows(self, x, values):
+        set_rows(self, x, values * (self.tile.queries.start == 0))
+
+    monkeypatch.setattr(flex_loop._Step, "set_rows", set_first_rows)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("plant", "traits"),
+    [
+        (drop_the_gradient_of_earlier_chunks, ("losses", "backward")),
+        (drop_the_tiles_of_later_queries, ("flex",)),
+    ],
+)
+def test_a_fault_in_a_later_step_of_a_loop_is_caught(plant, traits, monkeypatch):
+    with monkeypatch.context() as patch:
+        plant(patch)
+        program = next(filter(is_wrong, (generate(seed, traits) for seed in range(12))))
     assert judge(script_of(program), "cpu").outcome is Outcome.PASSED
 
 
