@@ -77,6 +77,14 @@ def test_blends_in_both_directions(mode, antialias, corners, device):
     )
 
 
+@pytest.mark.parametrize("options", [{"size": (4, 9)}, {"scale_factor": (1.1, 0.45)}])
+def test_the_gradient_of_antialiased_cubics_with_symbolic_sizes(options, device):
+    function = resizing(mode="bicubic", antialias=True, **options)
+    ours, _ = compiled(function, dynamic=True)
+    for x in (normal(2, 3, 16, 20, device=device), normal(3, 3, 7, 31, device=device)):
+        assert_close(with_gradients(ours)(x), with_gradients(function)(x))
+
+
 @pytest.mark.parametrize("mode", ["nearest", "bilinear"])
 def test_the_gradient_of_a_strong_shrink_takes_a_pass_for_each_dim(mode, device):
     x = torch.randn(2, 3, 33, 21, device=device)

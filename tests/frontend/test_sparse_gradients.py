@@ -10,12 +10,20 @@ def rows(table, index):
     return F.embedding(index, table, sparse=True)
 
 
+def weighted_bags(table, index, **options):
+    offsets, weights = index.new_tensor([0, 0, 1, 3]), index + 0.5
+    options |= {"mode": "sum", "sparse": True, "per_sample_weights": weights}
+    return F.embedding_bag(index, table, offsets, **options).sin()
+
+
 CASES = {
     "once": lambda table, index: rows(table, index).sin(),
     "twice": lambda table, index: rows(table, index).sin() * rows(table, index + 1),
     "tied": lambda table, index: rows(table, index).sin() @ table.T,
     "scaled": lambda table, index: rows(table * 2, index).sin(),
     "bags": lambda table, index: F.embedding_bag(index[None], table, sparse=True).sin(),
+    "weighted bags": weighted_bags,
+    "padded bags": lambda *x: weighted_bags(*x, padding_idx=1, include_last_offset=True),
     "gather": lambda table, index: table.gather(0, index[:, None], sparse_grad=True).sin(),
 }
 
@@ -25,7 +33,8 @@ CASES = {
 def test_a_sparse_gradient_is_eagers(name, dynamic, device):
     table = torch.randn(10, 4, device=device, requires_grad=True)
     index = torch.tensor([1, 2, 2], device=device)
-    compiled = torch.compile(CASES[name], backend="fusewright", dynamic=dynamic, fullgraph=True)
+    is_whole = "padded" not in name  # How many rows padding leaves out depends on the data.
+    compiled = torch.compile(CASES[name], backend="fusewright", dynamic=dynamic, fullgraph=is_whole)
     ours, eagers = (
         torch.autograd.grad(function(table, index).sum(), table)[0]
         for function in (compiled, CASES[name])

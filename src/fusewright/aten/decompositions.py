@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewright.aten import random
+from fusewright.aten import random, resize
 from fusewright.aten.lowerings.losses import MEAN, NONE
 from fusewright.ir import dtypes
 
@@ -78,6 +78,31 @@ def _nll_loss_backward(
     return torch.where(classes == target, share, 0).contiguous()
 
 
+def _weighted_sparse_bags_backward(
+    grad: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    _bags: Tensor,
+    _sizes: Tensor,
+    largest: Tensor,
+    rows: int,
+    by_frequency: bool,
+    mode: int,
+    is_sparse: bool,
+    weights: Tensor | None,
+    padding: int = -1,
+) -> Any:
+    """PyTorch cannot trace this with weights, so each index becomes a bag that has none."""
+    if not is_sparse or weights is None:
+        return NotImplemented
+    places = torch.arange(indices.shape[0], dtype=indices.dtype, device=indices.device)
+    bags = torch.searchsorted(offsets[: grad.shape[0]], places, right=True) - 1
+    singles = indices, places, places, torch.ones_like(places), largest
+    return aten._embedding_bag_backward(
+        grad[bags] * weights[:, None], *singles, rows, by_frequency, mode, True, None, padding
+    )
+
+
 def _transpose(x: Tensor, first: int, second: int) -> Tensor:
     order = list(range(x.ndim))
     if order:
@@ -104,8 +129,12 @@ def _is_expanded(x: Tensor) -> bool:
 
 
 ALWAYS: dict[Any, Callable[..., Any]] = {
-    scatter.default: partial(_scatter_into_copy, scatter.default)
-    for scatter in (aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter)
+    **{
+        scatter.default: partial(_scatter_into_copy, scatter.default)
+        for scatter in (aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter)
+    },
+    aten._embedding_bag_backward.default: _weighted_sparse_bags_backward,
+    aten._upsample_bicubic2d_aa_backward.default: resize.antialiased_bicubic_backward,
 }
 
 FOR_TRAINING: dict[Any, Callable[..., Any]] = {

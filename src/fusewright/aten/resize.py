@@ -69,6 +69,16 @@ def upsample_bilinear(input: Tensor, size: Any = None, scale_factor: Any = None)
     return interpolate(input, size, scale_factor, "bilinear", align_corners=True)
 
 
+def antialiased_bicubic_backward(
+    grad: Tensor, _: Sequence[int], shape: Sequence[int], align_corners: bool, *scales: float | None
+) -> Any:
+    """PyTorch cannot trace its own operator for this with symbolic sizes."""
+    if all(isinstance(size, int) for size in (*grad.shape, *shape)):
+        return NotImplemented
+    factors = [scale for scale in scales if scale is not None]
+    return _resize(grad, shape, "_upsample_bicubic2d_aa", align_corners, factors, False, True)
+
+
 def _drops_fraction(size: int, factor: float) -> bool:
     """Whether `factor` gives the same size as a factor of exactly 1 or 2 would."""
     whole = int(factor)

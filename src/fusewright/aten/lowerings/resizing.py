@@ -75,7 +75,8 @@ def resize(call: Call, x: Value, shape: Sequence[Int], *options: Any) -> Value:
     kernel, align_corners, factors, departs, backward = options
     if departs:
         raise Unsupported
-    return _resized(call, x, kernel, align_corners, factors, backward, is_settled=True)
+    _, antialias, _ = KERNELS[kernel]
+    return _resized(call, x, kernel, align_corners, factors, backward, is_settled=not antialias)
 
 
 def _borders(
