@@ -2,8 +2,10 @@
 
 import inspect
 import multiprocessing
+import os
 import random
 import signal
+import subprocess
 import sys
 import threading
 import traceback
@@ -66,8 +68,16 @@ def test_threads_compile_equal_and_different_graphs_at_once():
 
 
 def test_threads_make_the_first_call_of_a_compiled_function():
-    compiled = torch.compile(lambda x: [centred(x, 120)], backend="fusewright", fullgraph=True)
-    in_threads(4, lambda _: check(compiled, 120, (7, 33)))
+    """In another process: with any backend, PyTorch 2.11 may then crash or skip later functions."""
+    program = """if True:
+        import torch
+        from robustness.test_interruptions import centred, check, in_threads
+
+        compiled = torch.compile(lambda x: [centred(x, 120)], backend="fusewright", fullgraph=True)
+        in_threads(4, lambda _: check(compiled, 120, (7, 33)))
+    """
+    paths = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", program], env=os.environ | paths, check=True)
 
 
 def test_a_child_runs_the_plans_of_its_parent_and_compiles_its_own():
