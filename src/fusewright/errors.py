@@ -12,7 +12,8 @@ class FusewrightError(RuntimeError):
             lines.append(f"  at {at}")
         if hint is not None:
             lines.append(f"  hint: {hint}")
-        super().__init__("\n".join(lines))
+        # Dynamo cannot trace `super().__init__`, and would report that in place of this error.
+        self.args = ("\n".join(lines),)
 
 
 class GraphError(FusewrightError):

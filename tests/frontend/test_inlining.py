@@ -1,5 +1,7 @@
 """A user's own definition or program, inside `trace` and inside `torch.compile`."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -218,3 +220,21 @@ def test_a_gradient_that_a_program_refuses_is_not_dropped():
     for ours in (fusewright.trace(function, x), torch.compile(function, backend="fusewright")):
         with pytest.raises(fusewright.GradientError):
             gradient(ours, x)
+
+
+@ROUTES
+def test_a_batch_norm_in_training_updates_its_statistics_and_has_gradients(route):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), normal(8, 4).requires_grad_()
+    plain, program = copy.deepcopy(model), fusewright.trace(model, x)
+    ours, _ = inlined(route, lambda x: program(x).sin(), x)
+    torch.testing.assert_close(gradient(ours, x), gradient(lambda x: plain(x).sin(), x))
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+    assert not model[1].running_mean.requires_grad
+
+
+def test_a_whole_graph_says_why_a_program_refuses_its_call():
+    model, x = nn.Dropout(), normal(4)
+    program = fusewright.trace(model, x)
+    model.eval()
+    with pytest.raises(RuntimeError, match="training has changed since the trace"):
+        torch.compile(lambda x: program(x) + 1, backend="fusewright", fullgraph=True)(x)

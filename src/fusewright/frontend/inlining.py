@@ -41,9 +41,10 @@ class _PythonCall(ops.TorchCall):
 
 
 class PlainGraph:
-    """Takes the graph's inputs, and then the tensors that it holds."""
+    """Takes the graph's inputs, of which the last are `weights`, and then the tensors it holds."""
 
-    def __init__(self, graph: Graph, *, fixed_layout: bool = False) -> None:
+    def __init__(self, graph: Graph, *, weights: int = 0, fixed_layout: bool = False) -> None:
+        self._given = len(graph.inputs) - weights
         self._calls: list[Callable[..., Any]] = []
         with torch_private.real_tensors():
             self._graph, _ = without_held_tensors(graph)
@@ -115,8 +116,11 @@ class PlainGraph:
         for node, refusal in self._refusals.items():
             if not varying.isdisjoint(node.operands):
                 raise GradientError(f"cannot differentiate {refusal}", at=node.source)
+        arguments = self._graph.inputs[: self._given]
         for write in self._graph.mutations:
-            if write.target in varying or write.value in varying:
+            # No gradient is expected through a buffer, such as a batch norm's running mean.
+            is_seen = write.target in arguments or write.value in self._graph.outputs
+            if write.target in varying or (is_seen and write.value in varying):
                 label = label_of(write.target)
                 raise GradientError(
                     f"the program writes into {label}, which autograd cannot follow"

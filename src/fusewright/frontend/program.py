@@ -226,7 +226,11 @@ class Program:
 
     def _inlined(self, arguments: Sequence[Any]) -> list[Any]:
         if self._plain is None:
-            self._plain = PlainGraph(self._graph, fixed_layout=self._signature.fixed_layout)
+            self._plain = PlainGraph(
+                self._graph,
+                weights=len(self._state.names),
+                fixed_layout=self._signature.fixed_layout,
+            )
         return self._plain(arguments)
 
     def _alone(self, arguments: Sequence[Any]) -> list[Any]:
