@@ -180,3 +180,7 @@ def test_a_model_that_fails_in_pytorch_too_is_bad_input(model, complaint, tmp_pa
 def test_what_a_model_prints_stays_out_of_the_json(tmp_path):
     text = "import torch\nmodel = lambda x: print('hello') or x + 1\ninputs = [torch.ones(4)]"
     assert facts("bisect", script(tmp_path, text)) == {"divergence": None}
+
+
+def test_a_model_of_pytorchs_own_layers_is_located_in_those_layers(tmp_path):
+    assert "activation.py" in invoke("bisect", script(tmp_path, WRONG), status=1).stdout

@@ -110,3 +110,14 @@ def test_bisect_points_at_a_file_and_a_module_for_pytorchs_own_layers():
         found = fusewright.bisect(model, torch.randn(4))
     assert (found.source.file, found.source.module) == (__file__, "1")
     assert re.search(r"at .*locations.py:\d+ .*, in 1$", str(found))
+
+
+def test_a_program_inside_another_gives_the_line_that_called_it():
+    x, indices = torch.randn(5), torch.tensor([0, 4])
+    program = fusewright.trace(lambda x, indices: x[indices], x, indices)
+
+    def outer(x, indices):
+        return program(x, indices) + 1
+
+    with pytest.raises(IndexError, match=re.escape(line_of(outer))):
+        torch.compile(outer, backend="fusewright", fullgraph=True)(x, indices + 1)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from core.targets import Target
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
+from torch.utils.checkpoint import checkpoint
 
 import fusewright
 from fusewright.aten.sources import attribute_path
@@ -101,3 +102,26 @@ def test_any_class_name_makes_an_identifier():
 )
 def test_dynamos_sources_become_attribute_paths(source, path):
     assert attribute_path(source) == path
+
+
+def test_an_operators_overload_is_no_part_of_a_name():
+    x = torch.randn(4)
+    exported = fusewright.trace(torch.export.export(nn.Tanh(), (x,)))
+    for function in (exported, lambda x: torch.ops.aten.tanh.default(x)):
+        assert [kernel.name for kernel in fusewright.explain(function, x).kernels] == ["tanh"]
+
+
+def test_a_kernel_that_only_computes_the_forward_pass_again_belongs_to_the_backward_pass():
+    def step(x, w):
+        checkpoint(lambda x: x.tanh() @ w, x, use_reentrant=False).sum().backward()
+
+    report = fusewright.explain(step, torch.randn(64, 64), torch.randn(64, 64).requires_grad_())
+    names = [step.name for step in report.steps if "tanh" in step.name]
+    assert sorted(names) == ["tanh", "tanh_backward"]
+
+
+def test_the_same_op_of_equal_blocks_is_one_step():
+    model = nn.ModuleDict({"layers": nn.Sequential(Block(), Block(), Block())})
+    report = fusewright.explain(lambda x: model.layers(x), torch.randn(128, 32))
+    (product,) = (step for step in report.steps if step.name == "matmul")
+    assert (product.runs, product.modules) == (3, ["layers.*"])

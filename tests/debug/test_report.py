@@ -101,3 +101,9 @@ def test_a_kernel_has_only_its_own_lines_and_sees_neighbours_through_views(tmp_p
     assert [{x.line - first for x in k.locations} for k in report.kernels] == [{1}, {2}]
     report.save(tmp_path / "report.html")
     assert (tmp_path / "report.html").read_text().count("matmul: it is a library call") == 2
+
+
+def test_the_statistics_of_a_module_inside_a_function_are_put_back():
+    norm, x = torch.nn.BatchNorm1d(4), torch.randn(8, 4) + 3
+    fusewright.explain(lambda x: norm(x).sum().backward(), x)
+    assert norm.num_batches_tracked == 0 and not norm.running_mean.any()

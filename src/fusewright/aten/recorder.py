@@ -15,7 +15,7 @@ from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
 from fusewright.aten import unit_sizes
-from fusewright.aten.sources import CALLS, MODULES
+from fusewright.aten.sources import CALLS, MODULES, PACKAGE, PYTORCH
 from fusewright.aten.substitutes import SUBSTITUTES
 from fusewright.errors import TraceError
 from fusewright.ir.graph import GENERATED_CODE, Source
@@ -26,9 +26,7 @@ BARRIER = "fusewright_barrier"
 """In a node's `meta`: None if autograd records it, `DETACHED` if not, or else why we cannot."""
 DETACHED = "detached"
 
-_LIBRARIES = tuple(
-    os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__))
-)
+_COMMANDS = f"{PACKAGE}cli{os.sep}"
 _READS_LAYOUT = frozenset(
     {"stride", "is_contiguous", "storage_offset", "as_strided", "as_strided_", "as_strided_scatter"}
 )
@@ -44,10 +42,16 @@ WHOLE_LINEAR = torch.ops.fusewright.linear.default
 
 
 def user_line(frame: FrameType | None) -> Source:
-    """The innermost frame in a file outside PyTorch and this package."""
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES + GENERATED_CODE):
+    """The innermost frame outside PyTorch and this package, or else the innermost of PyTorch."""
+    in_pytorch = None
+    # What calls one of our commands is the parser of the command line, and not the user.
+    while frame is not None and not (file := frame.f_code.co_filename).startswith(_COMMANDS):
+        if file.startswith(PYTORCH):
+            in_pytorch = in_pytorch or Source(file, frame.f_lineno)
+        elif not file.startswith((PACKAGE, *GENERATED_CODE)):
+            return Source(file, frame.f_lineno)
         frame = frame.f_back
-    return Source(frame.f_code.co_filename, frame.f_lineno) if frame else Source("<unknown>", 0)
+    return in_pytorch or Source("<unknown>", 0)
 
 
 def annotate_new_nodes(graph: fx.Graph, meta: Mapping[str, Any]) -> None:

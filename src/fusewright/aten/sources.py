@@ -16,8 +16,10 @@ CALLS, MODULES = "source_fn_stack", "nn_module_stack"
 INLINED = "inlined_program"
 """The call that stands for a whole program. Its ops go by their own names."""
 
+PYTORCH = os.path.dirname(torch.__file__) + os.sep
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
-_PYTORCH = os.path.dirname(torch.__file__) + os.sep
 _OPERATOR = re.compile(r"[ir]?(?:true)?(add|sub|mul|div|floordiv|pow|matmul|and|or|xor|mod)")
 _ACRONYM = re.compile(r"(?:[A-Z][a-z](?=[A-Z]{2}))?[A-Z]+(?![a-z])")
 """Such as `RMS` and `SiLU`."""
@@ -32,7 +34,7 @@ _PATH_TABLES = frozenset(
 
 
 def source_of(node: fx.Node) -> Source:
-    """The innermost frame outside PyTorch, the ATen op, and the call that led to it."""
+    """The user's innermost line, the ATen op, and the call that led to it."""
     meta = node.meta
     file, line = innermost_frame(meta.get("stack_trace") or "")
     prefix = "fwd_" if f"fwd_{CALLS}" in meta else ""
@@ -43,7 +45,7 @@ def source_of(node: fx.Node) -> Source:
         file,
         line,
         origin,
-        call=(calls and _plain_call(calls[-1][0])) or short_name(origin),
+        call=(calls and _plain_call(*calls[-1])) or short_name(origin),
         module=module,
         layer=_layer_name(kind) if module and isinstance(kind, type) else "",
         is_backward=bool(prefix),
@@ -75,10 +77,11 @@ def _layer_name(kind: type) -> str:
     return snake_case(_ACRONYM.sub(lambda found: found[0].title(), kind.__name__))
 
 
-@lru_cache(maxsize=1024)
-def _plain_call(name: str) -> str:
-    """`add` for `add_3`, `iadd` and `__radd__`."""
-    name = re.sub(r"_\d+$", "", name).strip("_")
+def _plain_call(name: str, function: object) -> str:
+    """`add` for `add_3`, `iadd`, `__radd__` and `add.Tensor`."""
+    if hasattr(function, "overloadpacket"):
+        name = function.overloadpacket.__name__
+    name = re.sub(r"_\d+$|\..*", "", name).strip("_")
     operator = _OPERATOR.fullmatch(name)
     return operator[1] if operator else "" if name == INLINED else name
 
@@ -86,6 +89,6 @@ def _plain_call(name: str) -> str:
 @lru_cache(maxsize=1024)
 def innermost_frame(stack_trace: str) -> tuple[str, int]:
     frames = [x for x in _FRAME.findall(stack_trace) if not x[0].startswith(GENERATED_CODE)]
-    outside = [frame for frame in frames if not frame[0].startswith(_PYTORCH)]
+    outside = [frame for frame in frames if not frame[0].startswith((PYTORCH, PACKAGE))]
     file, line = (outside or frames or [("<unknown>", 0)])[-1]
     return file, int(line)

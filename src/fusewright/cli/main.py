@@ -47,9 +47,11 @@ _SUFFIXES = {
 
 
 @app.callback()
-def before_command(device: Annotated[str | None, typer.Option(hidden=True)] = None) -> None:
+def before_command(
+    context: typer.Context, device: Annotated[str | None, typer.Option(hidden=True)] = None
+) -> None:
     if device is not None:
-        example = f"fusewright run --device {device} script.py"
+        example = f"fusewright {context.invoked_subcommand} --device {device} ..."
         raise typer.BadParameter(f"it goes after the command: {example}", param_hint="--device")
 
 

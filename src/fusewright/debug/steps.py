@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
@@ -111,13 +111,16 @@ class Run:
         )
 
 
-def slowest_first(runs: Iterable[Run], *, timed: bool) -> list[tuple[Work, StepReport]]:
+def slowest_first(runs: Collection[Run], *, timed: bool) -> list[tuple[Work, StepReport]]:
     """Each with its first instruction. Steps that are not timed go by the bytes that they move."""
     alike: dict[Hashable, list[tuple[Work, StepReport]]] = {}
+    sources = [node.source for run in runs for node in run.plan.graph.nodes if node.source]
+    blocks = {x.module if x.layer else x.module.rpartition(".")[0] for x in sources}
     for run in runs:
         for step, x in run.steps(timed=timed):
-            key = x.name, x.kind, x.bytes_moved, x.flops, tuple(map(_in_any_layer, x.modules))
-            alike.setdefault((key, *x.locations), []).extend([(step, x)] * run.count)
+            modules = tuple(_in_any_layer(module, module in blocks) for module in x.modules)
+            key = x.name, x.kind, x.bytes_moved, x.flops, modules, *x.locations
+            alike.setdefault(key, []).extend([(step, x)] * run.count)
     merged = [(group[0][0], _merged([x for _, x in group])) for group in alike.values()]
     if not timed:
         return sorted(merged, key=lambda pair: -pair[1].bytes_moved)
@@ -129,7 +132,7 @@ def slowest_first(runs: Iterable[Run], *, timed: bool) -> list[tuple[Work, StepR
 def _merged(group: Sequence[StepReport]) -> StepReport:
     first, count = group[0], len(group)
     columns = zip(*(x.modules for x in group), strict=True)
-    modules = [x[0] if len(set(x)) == 1 else _in_any_layer(x[0]) for x in columns]
+    modules = map(_common_path, columns)
     sums = replace(
         first,
         runs=count,
@@ -144,9 +147,14 @@ def _merged(group: Sequence[StepReport]) -> StepReport:
     return replace(sums, seconds=seconds, limit_share=share)
 
 
-def _in_any_layer(module: str) -> str:
-    """A last number is a place in a `Sequential`, which tells unlike layers apart."""
-    return re.sub(r"\b\d+(?=\.)", "*", module)
+def _in_any_layer(module: str, is_block: bool) -> str:
+    """The last number of one of PyTorch's layers is a place in a `Sequential`, and so counts."""
+    return re.sub(r"\b\d+\b" if is_block else r"\b\d+(?=\.)", "*", module)
+
+
+def _common_path(modules: Sequence[str]) -> str:
+    parts = zip(*(module.split(".") for module in modules), strict=True)
+    return ".".join(x[0] if len(set(x)) == 1 else "*" for x in parts)
 
 
 def kind_of(node: Node) -> Kind | None:

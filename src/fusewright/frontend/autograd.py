@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from fusewright.errors import GradientError
 from fusewright.ir.graph import Graph
 from fusewright.passes.gradients import TwoPasses
 from fusewright.runtime.executable import Arguments, Executable
+from fusewright.runtime.naming import mark_as_backward
 
 
 class Differentiable:
@@ -69,8 +69,7 @@ class Differentiable:
         outputs = tuple(i for i in self.split.outputs if grads[i] is not None)
         if outputs not in self._backward:
             backward = self.split.backward(outputs)
-            for node in backward.graph.nodes:  # So that profilers tell the two passes apart.
-                node.source = node.source and replace(node.source, is_backward=True)
+            mark_as_backward(backward.graph)
             self._backward[outputs] = (
                 self._executable_for(backward.graph, arguments=Arguments.SAVED),
                 backward.inputs,

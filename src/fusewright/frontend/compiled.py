@@ -31,6 +31,7 @@ from fusewright.runtime.cuda_graphs import replayer_for
 from fusewright.runtime.driver import compile_graph
 from fusewright.runtime.executable import Arguments, CallPolicy, Executable
 from fusewright.runtime.labels import Place, moved, relocated
+from fusewright.runtime.naming import mark_as_backward
 from fusewright.runtime.plan import Boxed, Plan
 from fusewright.runtime.progress import progress
 from fusewright.runtime.serialization import dump_graph, dump_plan, load_graph, load_plan
@@ -209,6 +210,8 @@ class CompiledGraph:
             assert self._module is not None
             saved_from = self.role.saved_from
             self._imported = import_graph(self._module, saved_from=saved_from, exact_views=True)
+            if self.role.arguments is Arguments.SAVED:
+                mark_as_backward(self._imported.graph)
         return self._imported
 
     def _compile(self) -> tuple[Executable, Boxed]:

@@ -29,7 +29,7 @@ from fusewright.torch_private import dynamo
 def explain(function: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Report:
     """What `torch.compile(function, backend="fusewright")(*inputs, **keywords)` would run.
 
-    The function is called once. Tensor arguments, a module's buffers, gradients and the random
+    The function is called once. Tensor arguments, the buffers of modules, gradients and the random
     generators are put back afterwards. A backward pass is included if the function runs one.
     """
     if not callable(function):
@@ -40,13 +40,15 @@ def explain(function: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> R
         report.observe(subject.plan(), subject.arguments)
         return report
     tensors = [x for x in torch_private.leaves((inputs, keywords)) if isinstance(x, Tensor)]
-    tensors += function.buffers() if isinstance(function, nn.Module) else []
+    reached = list(values_in([function, inputs, keywords, *_globals_named_by(function)]))
+    modules = {id(x): x for x in reached if isinstance(x, nn.Module)}.values()
+    tensors += {buffer for module in modules for buffer in module.buffers()}
     with (
         dynamo.without_recompile_limit(),
         dynamo.recording_breaks() as breaks,
         restoring(tensors) as gradients,
     ):
-        gradients.keep(values_in([function, inputs, keywords, *_globals_named_by(function)]))
+        gradients.keep(reached)
 
         def observe(plan: Plan, arguments: Sequence[Any]) -> None:
             gradients.keep(arguments)

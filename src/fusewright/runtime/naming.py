@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -49,6 +50,12 @@ class Namer:
         name = "_".join(words)[:MAX_NAME_LENGTH].rstrip("_") or "kernel"
         is_backward = any(node.source and node.source.is_backward for node in nodes)
         return f"{name}_backward" if is_backward and not name.endswith("backward") else name
+
+
+def mark_as_backward(graph: Graph) -> None:
+    """Ops that are computed again count too, so that profilers tell the two passes apart."""
+    for node in graph.nodes:
+        node.source = node.source and replace(node.source, is_backward=True)
 
 
 def call_of(node: Node) -> str:
