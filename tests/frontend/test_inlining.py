@@ -238,3 +238,5 @@ def test_a_whole_graph_says_why_a_program_refuses_its_call():
     model.eval()
     with pytest.raises(RuntimeError, match="training has changed since the trace"):
         torch.compile(lambda x: program(x) + 1, backend="fusewright", fullgraph=True)(x)
+    with pytest.raises(fusewright.InputError, match="training has changed since the trace"):
+        torch.compile(lambda x: program(x) + 2, backend="fusewright")(x)

@@ -40,7 +40,7 @@ from fusewright.runtime.driver import compile_graph
 from fusewright.runtime.executable import Arguments, CallPolicy, Executable
 from fusewright.runtime.overrides import HANDLERS
 from fusewright.torch_private import is_faking, is_forward_ad_on, without_autocast
-from fusewright.torch_private.inlining import may_be_transformed
+from fusewright.torch_private.inlining import break_graph, may_be_transformed
 
 if TYPE_CHECKING:
     from fusewright.debug.subject import AtenGraph, Subject
@@ -84,7 +84,11 @@ class Program:
     @entry_point
     def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:
         if is_dynamo_compiling() and prepare_dynamo():
-            arguments = *self._arguments(inputs, keywords), *self._held
+            try:
+                arguments = *self._arguments(inputs, keywords), *self._held
+            except InputError as error:  # Dynamo 2.11 would report it without its message.
+                break_graph(error.args[0])
+                raise
             return build(self._signature.result, inlined_program(self._key, *arguments))
         quick = self._quick
         if quick is not None and not (keywords or HANDLERS or is_forward_ad_on()):

@@ -28,6 +28,11 @@ def skip_frames(function: Callable[..., Any]) -> None:
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
+def break_graph(reason: str) -> None:
+    """Under `fullgraph=True`, Dynamo raises an error that gives `reason`."""
+    torch._dynamo.graph_break(msg=reason)
+
+
 def may_be_transformed() -> bool:
     """A quick test that is true under forward-mode AD, and under `make_fx` or fake tensors."""
     return forward_ad._current_level >= 0 or _python_dispatch._is_in_torch_dispatch_mode
