@@ -12,6 +12,7 @@ import argparse
 import contextlib
 import copy
 import functools
+import gc
 import os
 import statistics
 import sys
@@ -23,9 +24,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks import accuracy, timing, turns
+from benchmarks import accuracy, timing
 from benchmarks.options import add_jobs_option, check_jobs, common_parser, positive, select
 from benchmarks.report import Column, Report, Row, describe_machine
+from benchmarks.sides import own_device
 from benchmarks.worker import measure_all
 
 STEPS = 32
@@ -131,6 +133,8 @@ def bytes_of_step(model: Any, cache: Any, job: Job) -> int:
 @torch.no_grad()
 def measure(job: Job, side: str, options: argparse.Namespace) -> Row:
     torch._dynamo.reset()
+    gc.collect()  # This worker's last model would take device memory from the other workers.
+    torch.cuda.empty_cache()
     torch.manual_seed(0)
     device = options.device
     model = build_model(job, device)
@@ -159,7 +163,7 @@ def measure(job: Job, side: str, options: argparse.Namespace) -> Row:
 
     with _compiled(model.forward, side, device) as compiled:
         row: Row = {f"{side}_first_s": timing.elapsed_seconds(lambda: step(compiled), device)}
-        with turns.own_turn():
+        with own_device():
             rounds = []
             for _ in range(1 + timing.ROUNDS):
                 rewind()

@@ -20,7 +20,7 @@ Row = dict[str, Any]
 _HUGE_PAGES = "THP_MEM_ALLOC_ENABLE=1"
 COMMANDS = {
     "models_gpu": "models --device cuda --together --backend eager inductor fusewright",
-    "decode_gpu": "decode --device cuda --jobs 10",
+    "decode_gpu": "decode --device cuda --jobs 5",
     "vision_gpu": "vision --device cuda --only inductor fusewright",
     "programs_gpu": "programs --device cuda --only inductor fusewright",
     "products_gpu": "products --device cuda --jobs 14",
@@ -29,8 +29,7 @@ COMMANDS = {
     "flex_gpu": "flex --device cuda",
     "loss_gpu": "loss --device cuda",
     "cliffs_gpu": "cliffs --device cuda --jobs 6",
-    "kernels_gpu": "kernels --device cuda --no-eager --jobs 12",
-    "first_calls_gpu": "kernels --device cuda --no-eager",
+    "kernels_gpu": "kernels --device cuda --no-eager",
     "dynamic_gpu": "kernels --device cuda --no-eager --no-inductor --dynamic --jobs 12",
     "others_gpu": "kernels --device cuda --no-eager --no-inductor --others --jobs 12",
     "sweep_gpu": "sweep --device cuda --jobs 12",

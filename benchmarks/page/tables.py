@@ -262,7 +262,7 @@ def startup(load: Load) -> str:
 
 
 def first_calls(load: Load) -> str:
-    names = {"GPU": "first_calls_gpu", "CPU": "kernels_cpu"}
+    names = {"GPU": "kernels_gpu", "CPU": "kernels_cpu"}
     rows = [load(name).summary["median"] | {"device": device} for device, name in names.items()]
     columns = {"On": "{device}", "Inductor, s": "{inductor_first_s:.2f}"}
     return markdown(rows, columns | {"fusewright, s": "{fusewright_first_s:.2f}"})
