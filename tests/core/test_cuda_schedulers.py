@@ -211,6 +211,16 @@ def test_a_scan_can_steer_a_read(name, cuda_target):
     cuda_target.check(LOOKUPS[name], ids, table)
 
 
+def test_a_constant_made_from_a_float_keeps_its_place_in_a_clamped_difference(cuda_target):
+    def shortfall(x):
+        limits = torch.arange(2, device=x.device) * 2.0 + 1.5
+        return (limits.floor().long().clamp(0, 30).int() - x).clamp(min=0)
+
+    x = torch.tensor([[-4, 5], [2, 0]], dtype=torch.int32, device=cuda_target.device)
+    assert cuda_target.compile(shortfall)(x.repeat(500, 1)).tolist() == [[5, 0], [0, 3]] * 500
+    assert "unfolded(" in cuda_target.source
+
+
 def test_a_shared_divisor_gives_the_correctly_rounded_quotient(cuda_target):
     special = torch.tensor([0.0, -0.0, torch.inf, -torch.inf, torch.nan, 1, -3, 1e30])
     scales = torch.logspace(-15, 15, 248)

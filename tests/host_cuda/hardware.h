@@ -110,6 +110,7 @@ ROUTINE unsigned pick_bytes(unsigned low, unsigned high, unsigned picks) {
   return word;
 }
 ROUTINE unsigned opaque(unsigned x) { return x; }
+template <typename T> ROUTINE T unfolded(T x) { return x; }
 
 static unsigned to_bfloat16(float x) {
   unsigned bits = __float_as_uint(x);

@@ -319,11 +319,12 @@ class _CudaEmitter:
             define = self._define_pairs if result.lanes > 1 else self._define
             define(result, (f"{narrow}({low}, {high})" for low, high in pairs))
         else:
-            # As in PyTorch, a negative float reaches uint8 by wrapping around.
-            by_way_of = (
-                "(i64)" if result.dtype is torch.uint8 and value.dtype.is_floating_point else ""
-            )
-            self._define(result, (f"({TYPES[result.dtype]}){by_way_of}{lane}" for lane in lanes))
+            kind = TYPES[result.dtype]
+            if value.dtype.is_floating_point and result.dtype in dtypes.INTEGERS:
+                # As in PyTorch, a negative float reaches uint8 by wrapping around.
+                by_way_of = "i64" if result.dtype is torch.uint8 else kind
+                lanes = [f"unfolded(({by_way_of}){lane})" for lane in lanes]
+            self._define(result, (f"({kind}){lane}" for lane in lanes))
 
     def _element(self, address: Address, lane: int) -> str:
         offsets = self._of(address.offset, address.lanes)

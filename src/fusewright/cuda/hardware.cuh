@@ -77,6 +77,15 @@ ROUTINE unsigned funnel(unsigned low, unsigned high, unsigned bits) { return __f
 ROUTINE unsigned pick_bytes(unsigned low, unsigned high, unsigned picks) { return __byte_perm(low, high, picks); }
 ROUTINE unsigned opaque(unsigned x) { asm volatile("" : "+r"(x)); return x; }
 
+// For sm_90, ptxas makes one instruction of `max(a - b, c)`, and computes `b - a` if it finds only
+// afterwards that `a` is a constant (CUDA 12.8 to 13.5). That happens to an integer that is made
+// from a constant float and clamped in 64 bits. A permutation that moves no byte hides its value.
+ROUTINE int unfolded(int x) { asm("prmt.b32 %0, %0, 0, 0x3210;" : "+r"(x)); return x; }
+ROUTINE long long unfolded(long long x) {
+  asm("{.reg .b32 low, high; mov.b64 {low, high}, %0; prmt.b32 low, low, 0, 0x3210; mov.b64 %0, {low, high};}" : "+l"(x));
+  return x;
+}
+
 ROUTINE unsigned narrow_bfloat16(float low, float high) {
   unsigned pair;
   asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
