@@ -1,5 +1,6 @@
 """Runs `opinfo_check.py`, which needs a process of its own."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,9 @@ import pytest
 
 def assert_passes(device, *options):
     script = Path(__file__).with_name("opinfo_check.py")
-    command = [sys.executable, script, "--device", device.type, *options]
+    # These are the longest tests, so they would still be running when most cores have no work.
+    jobs = max(len(os.sched_getaffinity(0)) // 4, 1)
+    command = [sys.executable, script, "--device", device.type, "--jobs", str(jobs), *options]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
 
