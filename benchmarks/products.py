@@ -74,14 +74,11 @@ def cases(device: str) -> dict[str, Callable[[], Case]]:
 def measure(name: str, device: str) -> Row:
     torch._dynamo.reset()
     torch.manual_seed(0)
-    turns.join_others()  # Making the weights would disturb another worker's timing.
     with torch.device(device):
         function, small, large = cases(device)[name]()
     size = sum(x.nbytes for x in large)
     count = min(-(-CYCLED_BYTES // size), 128) + 1
     copies = [[x.clone() for x in large] for _ in range(count)]
-    timing.synchronize(device)
-    turns.leave()
     ours = torch.compile(
         lambda *x: function(*x), backend="fusewright", dynamic=False, fullgraph=True
     )
@@ -113,7 +110,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     conditions = describe_machine(device) | {"copy rate, GB/s": timing.copy_rate(device) / 1e9}
     report = Report(options, conditions, COLUMNS, names)
     jobs = {name: functools.partial(measure, name, device) for name in names}
-    with contextlib.closing(measure_all(device, options.jobs, jobs, pause=False)) as rows:
+    with contextlib.closing(measure_all(device, options.jobs, jobs)) as rows:
         for row in rows:
             report.add(row)
     return report.finish()
