@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 
 from fuzz.draft import Draft
 from fuzz.program import Kind
@@ -39,18 +39,24 @@ def linear(draft: Draft, x: str) -> str:
 
 
 def gate(draft: Draft, x: str) -> str:
-    x, columns = _rows(draft, x), draft.rng.choice(COLUMNS)
-    return gate_over(draft, x, (_weight(draft, x, columns) for _ in range(2)))
+    return gate_over(draft, _rows(draft, x), COLUMNS, _weight)
 
 
-def gate_over(draft: Draft, x: str, weights: Iterable[str]) -> str:
+def gate_over(
+    draft: Draft, x: str, widths: Sequence[int], weight: Callable[[Draft, str, int], str]
+) -> str:
+    columns = draft.rng.choice(widths)
+    weights = (weight(draft, x, columns) for _ in range(2))
     first, second = (draft.add(f"F.linear({x}, {w})", Kind.SUMS) for w in weights)
     return draft.add(f"{first}.relu() * {second}", Kind.KINKS)
 
 
 def batched(draft: Draft, x: str) -> str:
-    x = _rows(draft, x)
-    shape = f"[*{x}.shape[:-2], {x}.shape[-1], {draft.rng.choice(COLUMNS)}]"
+    return batched_over(draft, _rows(draft, x), COLUMNS)
+
+
+def batched_over(draft: Draft, x: str, widths: Sequence[int]) -> str:
+    shape = f"[*{x}.shape[:-2], {x}.shape[-1], {draft.rng.choice(widths)}]"
     return draft.add(f"{x} @ {draft.argument(shape, draft[x].dtype)}", Kind.SUMS)
 
 

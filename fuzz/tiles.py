@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 from fuzz.draft import Draft
-from fuzz.products import gate_over
+from fuzz.products import batched_over, gate_over
 from fuzz.program import Kind
 from fuzz.rehearsal import Unfit
 
@@ -41,8 +41,7 @@ def residual(draft: Draft, x: str) -> str:
 
 
 def gate(draft: Draft, x: str) -> str:
-    x, columns = _rows(draft, x), draft.rng.choice(COLUMNS)
-    return gate_over(draft, x, (_weight(draft, x, columns) for _ in range(2)))
+    return gate_over(draft, _rows(draft, x), COLUMNS, _weight)
 
 
 def gate_halves(draft: Draft, x: str) -> str:
@@ -51,9 +50,7 @@ def gate_halves(draft: Draft, x: str) -> str:
 
 
 def batched(draft: Draft, x: str) -> str:
-    x = _rows(draft, x)
-    shape = f"[*{x}.shape[:-2], {x}.shape[-1], {draft.rng.choice(COLUMNS)}]"
-    return draft.add(f"{x} @ {draft.argument(shape, draft[x].dtype)}", Kind.SUMS)
+    return batched_over(draft, _rows(draft, x), COLUMNS)
 
 
 def gathered(draft: Draft, x: str) -> str:
