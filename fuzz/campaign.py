@@ -47,7 +47,7 @@ class Campaign:
                 job.result()
 
     def stop(self) -> None:
-        """Programs that are still running are dropped, and not counted."""
+        """Programs that are still running are dropped, and the summary names their seeds."""
         self._stopped.set()
 
     def _work(self, seeds: Iterator[int], always: Collection[str]) -> None:
@@ -61,6 +61,8 @@ class Campaign:
             raise
 
     def _try(self, seed: int, always: Collection[str], sandbox: Sandbox) -> None:
+        with self._lock:
+            self.tally.unfinished.add(seed)
         try:
             program = sandbox.call(generate, seed, always)
             script = sandbox.call(script_of, program, self._device)

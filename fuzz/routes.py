@@ -21,6 +21,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import fx_placeholder_vals
 from torch.nn.attention import flex_attention
 
+from fusewright.aten.cumprod import cumprod
 from fusewright.aten.importer import import_graph
 from fusewright.frontend import compiled
 from fusewright.frontend.backend import backend
@@ -108,7 +109,12 @@ def through_make_fx(
 ) -> Runner:
     """Several times quicker than Dynamo, and puts forward and backward in one graph."""
     mode: Literal["symbolic", "fake"] = "symbolic" if dynamic else "fake"
-    with torch.autograd.set_multithreading_enabled(False):
+    # As in both front ends. PyTorch 2.11 takes minutes to trace its own gradient of a long axis.
+    scan = cumprod if compiler else Tensor.cumprod
+    with (
+        torch.autograd.set_multithreading_enabled(False),
+        mock.patch.object(Tensor, "cumprod", scan),
+    ):
         modules = [make_fx(function, tracing_mode=mode)(*examples)]
     examples = [x.detach() for x in examples]
     if any(map(_mutates, modules[0].graph.nodes)):

@@ -16,8 +16,11 @@ class Tally:
         """Of the programs that passed."""
         self.failures: defaultdict[tuple[Outcome, str], list[int]] = defaultdict(list)
         """The seeds, by signature."""
+        self.unfinished: set[int] = set()
+        """The seeds that were started and have no verdict."""
 
     def add(self, seed: int, program: Program, verdict: Verdict) -> None:
+        self.unfinished.discard(seed)
         self.outcomes[verdict.outcome] += 1
         if verdict.outcome is Outcome.PASSED:
             self.features.update(_features(program))
@@ -33,6 +36,8 @@ class Tally:
         lines = [self.headline(), f"among those that passed: {features}"]
         for (outcome, place), seeds in self.failures.items():
             lines.append(f"{len(seeds)} {outcome.value} {place}".rstrip() + f": seeds {seeds[:10]}")
+        if self.unfinished:
+            lines.append(f"{len(self.unfinished)} not finished: seeds {sorted(self.unfinished)}")
         return "\n".join(lines)
 
 

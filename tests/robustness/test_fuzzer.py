@@ -15,6 +15,7 @@ import pytest
 import torch
 
 from fusewright import ops
+from fusewright.aten import cumprod
 from fusewright.frontend.linear_loss import loop as loss_loop
 from fusewright.fusion import reuse as memory
 from fusewright.ops import combiners
@@ -59,6 +60,7 @@ def test_seeded_programs_agree_with_eager(target, count, tmp_path):
 def test_a_campaign_ends_at_its_time_limit_and_gives_its_counts(tmp_path):
     done = python("-m", "fuzz", "--count", "1000000", "--seconds", "0.1", "--out", tmp_path)
     assert done.stdout.startswith("0 programs on cpu"), done.stdout + done.stderr
+    assert "1 not finished: seeds [0]" in done.stdout
     assert done.returncode == 1, "a run in which nothing passed must not look clean"
 
 
@@ -116,6 +118,14 @@ def test_a_planted_fault_is_caught(plant, word, monkeypatch):
         plant(patch)
         program = first_wrong_program(word)
     assert judge(script_of(program), "cpu").outcome is Outcome.PASSED
+
+
+def test_a_fault_in_our_gradient_of_cumprod_is_caught(monkeypatch):
+    x = Step("v0", "torch.empty(N)", feed=Feed("whole", "dense", 0))
+    program = Program((x, Step("v1", "v0.cumprod(1)")), ("v1",), ((3, 5),), backward=True)
+    assert judge(script_of(program), "cpu").outcome is Outcome.PASSED
+    monkeypatch.setattr(cumprod._CumulativeProduct, "backward", lambda _, grad: (grad, None))
+    assert is_wrong(program)
 
 
 def drop_the_gradient_of_earlier_chunks(monkeypatch):
