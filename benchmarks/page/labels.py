@@ -30,7 +30,7 @@ LABELS = {
     "gpt2_mlp": "GPT-2's MLP, 16,384 tokens",
     "llama_mlp": "Llama 1B's MLP, 8,192 tokens",
     "experts": "128 experts of Qwen3 MoE, 8 for each of 8,192 tokens",
-    "window": "Causal window of 1,024",
+    "window": "Causal window",
     "capped_window": "The same, with scores capped by `tanh`",
     "alibi": "Causal, with ALiBi",
     "document": "Causal within documents",

@@ -43,6 +43,7 @@ COMMANDS = {
     "generation_cpu": "generation --device cpu",
     "embedding_cpu": "embedding --device cpu",
     "vision_cpu": "vision --device cpu",
+    "flex_cpu": "OMP_NUM_THREADS=1 flex --device cpu",
     "cliffs_cpu": "cliffs --device cpu",
     "kernels_cpu": "kernels --device cpu --no-eager",
     "huge_pages_cpu": f"{_HUGE_PAGES} kernels --device cpu --no-eager",

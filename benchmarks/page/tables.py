@@ -358,6 +358,15 @@ TABLES: dict[str, Table] = {
             "Peak, MiB": "{inductor_mib:.0f} / {fusewright_mib:.0f}",
         },
     ),
+    "flex_cpu": plain(
+        "flex_cpu",
+        {
+            "Mask": "{label}",
+            "Time, ms": "{inductor_ms:.0f} / {fusewright_ms:.0f}",
+            "Speed-up": "{speedup:.2f}",
+            "Peak, MiB": "{inductor_mib:.1f} / {fusewright_mib:.1f}",
+        },
+    ),
     "products": products,
     "attention": attention,
     "workloads": workloads,
