@@ -23,6 +23,7 @@ _ACCUMULATING = re.compile("index_put|index_add|scatter_add|cumsum|unfold_backwa
 """Eager may round these to 16 bits after each addition."""
 _FUSED = re.compile("norm|scaled_dot_product")
 _SUMS = (torch.ops.aten.sum.default, torch.ops.aten.sum.dim_IntList, torch.ops.aten.mean.dim)
+_PRODUCTS = [getattr(torch.ops.aten, name).default for name in ("mm", "addmm", "bmm", "baddbmm")]
 _SOFTMAXES = (torch.ops.aten._softmax.default, torch.ops.aten._log_softmax.default)
 _SCATTERS = (torch.ops.aten.scatter_add.default, torch.ops.aten.index_add.default)
 
@@ -108,10 +109,15 @@ class Jitter(TorchDispatchMode):
             return sum(func(part, *args[1:], **kwargs) for part in _coarse_and_fine(args[0]))
         if func in _SUMS and self._keeps_kernels:
             return func(self._shuffled(*args[:2]), *args[1:], **kwargs)
-        if func in _SOFTMAXES and self._keeps_kernels and floats[0] is torch.float64:
+        if self._keeps_kernels and floats[0] is torch.float64:
             # No wider dtype can show how the sum inside rounds, but another order of it does.
-            with self:
-                return _SPELLED_OUT[func](*args, **kwargs)
+            if func in _SOFTMAXES:
+                with self:
+                    return _SPELLED_OUT[func](*args, **kwargs)
+            if func in _PRODUCTS:
+                *bias, left, right = args
+                order = torch.randperm(left.shape[-1], generator=self._generator)
+                return func(*bias, left[..., order], right[..., order, :], **kwargs)
         if _FUSED.search(str(func)) and self._keeps_kernels:
             return func(*args, **kwargs)
         if func in _SCATTERS and self._keeps_kernels:

@@ -273,6 +273,16 @@ def test_the_order_of_the_sum_in_a_float64_softmax_is_a_rounding():
     assert not is_ill_conditioned(run, run() + 1e-14, run(), run())
 
 
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_jitter_reorders_the_sum_in_a_float64_product(batch):
+    generator = torch.Generator().manual_seed(0)
+    x, y = torch.randn(2, *batch, 200, 200, dtype=torch.float64, generator=generator)
+    with Jitter(1):
+        rounded, exact = x @ y, x.round() @ y.round()
+    assert torch.equal(exact, x.round() @ y.round()) and not torch.equal(rounded, x @ y)
+    torch.testing.assert_close(rounded, x @ y, rtol=0, atol=1e-12)
+
+
 @pytest.mark.parametrize("seed", [0, 1, 2])
 def test_jitter_moves_a_rounded_sum_a_little_and_an_exact_one_not_at_all(seed):
     x = torch.randn(50, 300, generator=torch.Generator().manual_seed(0))
